@@ -1,0 +1,1 @@
+"""RL post-training. Start with `loop.py`, then `grpo.py` and `losses.py`."""

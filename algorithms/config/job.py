@@ -1,0 +1,79 @@
+"""Everything that the trainer is told."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from annotated_types import Ge, Lt
+
+from algorithms.config.algo import AlgoConfig
+from algorithms.config.dataset import DatasetConfig
+from algorithms.config.intervals import Every, Interval
+from algorithms.config.model import ModelConfig
+from algorithms.config.rollout import RolloutConfig
+from algorithms.config.train import TrainConfig, WandbConfig
+from rewards.config import RewardConfig
+
+
+@dataclass
+class Recipe:
+    """What to train, and how. The launcher adds where."""
+
+    seed: Annotated[int, Ge(0), Lt(2**32)] = 42
+    """Seeds the order of prompts, sampling, and the adapters' first values."""
+    model: ModelConfig = field(default_factory=ModelConfig)
+    dataset: DatasetConfig = field(default_factory=DatasetConfig)
+    algo: AlgoConfig = field(default_factory=AlgoConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    @property
+    def completions_per_step(self) -> int:
+        return self.train.prompts_per_step * self.algo.num_generations
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    weights: str  # a local folder
+    tokenizer: str  # a local folder
+    commit: str | None  # None unless the model is from the Hub
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What the plan derived from the data and from memory."""
+
+    max_steps: int
+    micro_batch_tokens: int
+    generation_batch: int
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    sizes: Sizes
+    model_files: ModelFiles
+    examples_file: Path
+    folder: Path
+    on_gpu: bool = False
+    offload_optimizer: bool = False
+    name: str = "run"
+    sweep: str | None = None
+    logged_config: dict[str, Any] = field(default_factory=dict)
+
+    def interval(self, value: Every) -> Interval:
+        return Interval.parse(value, self.sizes.max_steps)
+
+    def uses_zero(self, ranks: int) -> bool:
+        return uses_zero(self.recipe.model, ranks, self.on_gpu)
+
+
+ZERO_BUCKET = 100_000_000
+"""Gradient values that ZeRO-2 sends at a time."""
+
+
+def uses_zero(model: ModelConfig, ranks: int, on_gpu: bool) -> bool:
+    """Also on one GPU, for its float32 master weights: a step of 1e-6 would vanish in a bfloat16 weight."""
+    return on_gpu or ranks > 1 or model.dtype == "bfloat16"

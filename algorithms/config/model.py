@@ -1,0 +1,44 @@
+"""The `model` settings."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from annotated_types import Ge, Gt
+
+
+@dataclass
+class LoraConfig:
+    r: Annotated[int, Ge(0)] = 0
+    """Rank of the adapters. 0 trains all weights instead."""
+    alpha: Annotated[float, Gt(0)] = 32.0
+    """Adapters are scaled by alpha / r."""
+    target_modules: list[str] | None = None
+    """Names of the layers to adapt. null: every linear layer but the output head."""
+    use_rslora: bool = False
+    """Scale by alpha / sqrt(r) instead."""
+    use_dora: bool = False
+    """Learn each weight's magnitude apart from its direction (DoRA)."""
+
+
+@dataclass
+class ModelConfig:
+    path: str = "???"
+    """A Hub name or a local folder."""
+    revision: str = "main"
+    """A Hub branch, tag or commit. A run pins the commit."""
+    tokenizer: str | None = None
+    """A Hub name or folder to take the tokenizer from. null: the model's own."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+    dtype: Annotated[str, Literal["auto", "float32", "bfloat16"]] = "auto"
+    """auto: bfloat16 on GPUs and float32 on CPUs. The optimiser always keeps float32 weights."""
+    quantization: Annotated[str | None, Literal["4bit", "8bit"]] = None
+    """Quantise the frozen base under LoRA with bitsandbytes (4bit is NF4)."""
+    shared_prefix: bool = True
+    """Run each prompt once for all its completions, where the architecture allows."""
+    lora: LoraConfig = field(default_factory=LoraConfig)
+
+    def precision(self, on_gpu: bool) -> str:
+        if self.dtype != "auto":
+            return self.dtype
+        return "bfloat16" if on_gpu else "float32"

@@ -1,0 +1,40 @@
+"""The optimisers, under transformers' names.
+
+Each treats weights one by one. ZeRO hands an optimiser flat slices of the model, on which one that needs a
+weight's shape, such as Adafactor, would silently compute something else.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+_ADAM = ("betas", "eps")
+
+
+@dataclass(frozen=True)
+class OptimizerKind:
+    target: str
+    state_bytes: int  # per trained weight
+    takes: tuple[str, ...] = ()  # which of Adam's settings apply
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def needs_bitsandbytes(self) -> bool:
+        return self.target.startswith("bitsandbytes.")
+
+    @property
+    def can_reshard(self) -> bool:
+        """bitsandbytes keeps its state in blocks, which cannot be cut anew for another number of ranks."""
+        return not self.needs_bitsandbytes
+
+
+OPTIMIZERS = {
+    # fused: the other implementations make a temporary copy of the whole state in each step.
+    "adamw_torch": OptimizerKind("torch.optim.AdamW", 8, _ADAM, {"fused": True}),
+    "adamw_8bit": OptimizerKind("bitsandbytes.optim.AdamW8bit", 2, _ADAM),
+    "lion_8bit": OptimizerKind("bitsandbytes.optim.Lion8bit", 1, ("betas",)),
+    "lion_32bit": OptimizerKind("bitsandbytes.optim.Lion32bit", 4, ("betas",)),
+    "rmsprop": OptimizerKind("torch.optim.RMSprop", 4, options={"foreach": False}),
+    "sgd": OptimizerKind("torch.optim.SGD", 0),
+}
+OPTIMIZERS["adamw_torch_fused"] = OPTIMIZERS["adamw_torch"]
+OPTIMIZERS["adamw_bnb_8bit"] = OPTIMIZERS["adamw_8bit"]

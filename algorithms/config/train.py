@@ -1,0 +1,88 @@
+"""The `train` and `wandb` settings."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Gt, Lt
+
+from algorithms.config.intervals import Every, Interval
+from algorithms.config.optimizers import OPTIMIZERS
+
+Schedule = Literal[
+    "constant",
+    "constant_with_warmup",
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "cosine_with_min_lr",
+    "polynomial",
+    "inverse_sqrt",
+    "warmup_stable_decay",
+]
+
+
+@dataclass
+class TrainConfig:
+    prompts_per_step: Annotated[int, Ge(1)] = 8
+    """Prompts in one rollout, over all ranks. A step is one rollout with all its updates."""
+    num_train_epochs: Annotated[float, Gt(0)] = 1.0
+    """Passes over the training prompts."""
+    max_steps: Annotated[int | None, Ge(1)] = None
+    """Train for this many steps instead."""
+    learning_rate: Annotated[float, Ge(0)] = 1e-6
+    """The schedule's peak."""
+    lr_scheduler_type: Annotated[str, Schedule] = "constant_with_warmup"
+    """One of transformers' schedules. It advances once per step."""
+    lr_scheduler_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Its options, such as min_lr_rate for cosine_with_min_lr."""
+    warmup_steps: Annotated[float, Ge(0)] = 0
+    """Steps of linear warm-up, or a share of the run if below 1."""
+    optim: Annotated[str, tuple(OPTIMIZERS)] = "adamw_torch"
+    """The optimiser."""
+    adam_beta1: Annotated[float, Ge(0), Lt(1)] = 0.9
+    """Decay of the gradient average, in Adam and Lion."""
+    adam_beta2: Annotated[float, Ge(0), Lt(1)] = 0.999
+    """Their second decay rate."""
+    adam_epsilon: Annotated[float, Gt(0)] = 1e-8
+    """Added to Adam's denominator."""
+    weight_decay: Annotated[float, Ge(0)] = 0.0
+    """Applies to matrices, not to biases and norms."""
+    max_grad_norm: Annotated[float, Ge(0)] = 1.0
+    """Gradients are clipped to this norm. 0: never."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass: far less memory for about a third more time."""
+    micro_batch_tokens: Annotated[int | None, Ge(1)] = None
+    """Tokens in one forward pass. It never changes the result. null: derived from memory."""
+    logging_steps: Every = 1
+    """Log the average every so many steps, or every share of the run."""
+    eval_steps: Every = "25%"
+    """Evaluate every so many steps or share of the run, and at the start and the end. 0: never."""
+    save_steps: Every = "10m"
+    """Save every so many steps (2_000), share of the run (0.1) or time (5m). Always at the end and when stopped."""
+    save_total_limit: Annotated[int, Ge(1)] = 2
+    """Checkpoints to keep. With 2 there is one to fall back on."""
+    log_prompts: Annotated[int | None, Ge(0)] = None
+    """Prompts per step whose completions go into completions.jsonl. null: all."""
+    report_to: Annotated[list[str], Literal["wandb", "tensorboard"]] = field(default_factory=list)
+    """Where metrics go besides trainer_state.json."""
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(Interval.parse(self.eval_steps, 1))
+
+    def total_steps(self, prompts: int) -> int:
+        return self.max_steps or math.ceil(self.num_train_epochs * prompts / self.prompts_per_step)
+
+    def warmup(self, total_steps: int) -> int:
+        return math.ceil(self.warmup_steps * (total_steps if self.warmup_steps < 1 else 1))
+
+
+@dataclass
+class WandbConfig:
+    project: str = "rl-launch"
+    """The W&B project, when train.report_to has wandb."""
+    entity: str | None = None
+    """The team or user. null: your default."""
+    tags: list[str] = field(default_factory=list)
+    """Tags of the W&B run."""

@@ -1,0 +1,1 @@
+"""From dataset files to tokenised prompts, on the login node."""

@@ -1,0 +1,121 @@
+"""Make a dataset ready for a job: read it, drop what cannot be learnt from, hold some out, and tokenise."""
+
+import random
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from algorithms.config.dataset import DatasetConfig
+from algorithms.data.examples import Example, Splits
+from algorithms.data.sources import local_file
+from algorithms.data.task import Findings, Task
+from rewards.config import RewardConfig
+from rewards.rubric import Text
+from rewards.support import plugins
+from rewards.support.errors import InputError, describe
+from rewards.support.files import digest
+
+
+@dataclass
+class Prepared:
+    splits: Splits
+    findings: Findings
+    fingerprint: str  # changes when the rows or their databases do
+    rendered_prompt: str | None = None  # the first, as the model sees it
+
+    @cached_property
+    def longest_prompt(self) -> int:
+        return max(len(example.prompt_ids) for example in self.splits.train + self.splits.held_out)
+
+    @cached_property
+    def highest_token(self) -> int:
+        return max(max(example.prompt_ids, default=0) for example in self.splits.train + self.splits.held_out)
+
+
+def open_task(config: DatasetConfig, reward: RewardConfig) -> Task:
+    task: Task = plugins.load(config._target_)(config, reward)
+    return task
+
+
+def prepare(config: DatasetConfig, reward: RewardConfig, tokenizer: Any, *, evaluate: bool) -> Prepared:
+    """Without a tokenizer, prompts are neither tokenised nor checked for length."""
+    task, findings = open_task(config, reward), Findings()
+    fingerprints = []
+
+    def load(path: str | None, split: str) -> list[Example]:
+        examples = task.read(path, split)
+        fingerprints.append(digest([[(e.prompt, e.columns) for e in examples], task.fingerprint(examples)]))
+        examples = task.screen(examples, findings)
+        if not examples:
+            reasons = "; ".join(f"{reason} ({rows[0]})" for reason, rows in findings.dropped.items())
+            raise InputError(f"No row of {path} is usable: {reasons}. Check that the files belong together.")
+        return examples if tokenizer is None else _tokenize(examples, tokenizer, config.max_prompt_length, findings)
+
+    examples = load(config.path, config.split)
+    if not evaluate:
+        splits = Splits(examples, [])
+    elif config.eval_path or config.eval_split:
+        if not config.eval_path and (config.path is None or _same_file(config.path, config.split, config.eval_split)):
+            raise InputError(
+                f"dataset.eval_split={config.eval_split} would evaluate on the training rows. Set dataset.eval_path."
+            )
+        splits = Splits(examples, load(config.eval_path or config.path, config.eval_split or "validation"))
+    else:
+        splits = _hold_out(examples, config.eval_size)
+    rendered = None if tokenizer is None else tokenizer.decode(splits.train[0].prompt_ids)
+    return Prepared(splits, findings, digest(fingerprints), rendered)
+
+
+def _same_file(path: str, split: str, other_split: str | None) -> bool:
+    file = local_file(path, split)
+    return split == other_split or (file is not None and file == local_file(path, other_split or split))
+
+
+def _hold_out(examples: list[Example], size: float) -> Splits:
+    count = int(size if size >= 1 else size * len(examples))
+    if count >= len(examples):
+        raise InputError(
+            f"dataset.eval_size={size:g} leaves none of the {len(examples)} rows to train on. "
+            "Set a share such as dataset.eval_size=0.2, or train.eval_steps=0."
+        )
+    # Not the run's seed: runs that differ in seed are compared on the same rows.
+    held_out = set(random.Random(0).sample(range(len(examples)), count))
+    return Splits(
+        [example for index, example in enumerate(examples) if index not in held_out],
+        [example for index, example in enumerate(examples) if index in held_out],
+    )
+
+
+def as_plain_text(prompt: Text) -> str:
+    return prompt if isinstance(prompt, str) else "\n\n".join(message["content"] for message in prompt)
+
+
+def _tokenize(examples: list[Example], tokenizer: Any, max_length: int, findings: Findings) -> list[Example]:
+    is_chat = bool(tokenizer.chat_template)
+    kept = []
+    for example in examples:
+        try:
+            if is_chat:
+                text = tokenizer.apply_chat_template(example.prompt, add_generation_prompt=True, tokenize=False)
+            else:
+                text = example.prompt = as_plain_text(example.prompt)
+            example.prompt_ids = tokenizer(text, add_special_tokens=not is_chat, verbose=False)["input_ids"]
+        except Exception as error:
+            raise InputError(
+                f"The tokenizer rejects the prompt of {example.source} ({describe(error)}). "
+                "If its chat template has no system role, set dataset.system_prompt=null."
+            ) from error
+        if not example.prompt_ids:
+            findings.dropped["the prompt is empty"].append(example.source)
+        elif len(example.prompt_ids) > max_length:
+            findings.dropped[f"the prompt is over dataset.max_prompt_length={max_length}"].append(example.source)
+        else:
+            kept.append(example)
+    if not kept:
+        longest = max(len(example.prompt_ids) for example in examples)
+        raise InputError(
+            f"No prompt fits dataset.max_prompt_length={max_length}. Set dataset.max_prompt_length={longest}."
+            if longest
+            else "Every prompt is empty. Check dataset.prompt_template."
+        )
+    return kept

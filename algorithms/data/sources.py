@@ -1,0 +1,121 @@
+"""Read rows from a file, a folder of splits, or the Hub."""
+
+import codecs
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rewards.support.errors import InputError, describe, suggest
+
+SUFFIXES = (".json", ".jsonl", ".parquet")
+
+
+@dataclass(frozen=True)
+class Row:
+    source: str
+    columns: dict[str, Any]
+
+    def find(self, *names: str) -> Any:
+        """The value of the first of these columns that has one, whatever the case and spacing of its name."""
+        by_name = {key.strip().lower(): value for key, value in self.columns.items()}
+        return next((by_name[name.lower()] for name in names if by_name.get(name.lower()) is not None), None)
+
+    def text(self, *names: str) -> str:
+        value = self.find(*names)
+        if value is None or isinstance(value, list | dict):
+            raise InputError(
+                f"{self.source} needs text in a column named {' or '.join(names)}. It has: {', '.join(self.columns)}."
+            )
+        return str(value)
+
+
+def local_file(path: str, split: str) -> Path | None:
+    """The file that holds this split, or None if `path` is a Hub name."""
+    given = Path(path)
+    if given.is_file():
+        return given
+    if given.is_dir():
+        files = sorted(file for file in given.iterdir() if file.suffix.lower() in SUFFIXES)
+        for file in files:
+            if file.stem in (split, f"{split}_spider"):
+                return file
+        hint = suggest(split, [file.stem for file in files]) if files else "Set dataset.path to the file."
+        raise InputError(f"{path} holds no {split}.json, .jsonl or .parquet for dataset.split={split}. {hint}")
+    if given.is_absolute() or given.suffix.lower() in SUFFIXES or path.count("/") > 1:
+        raise InputError(f"The dataset {path} does not exist. Check dataset.path and dataset.eval_path.")
+    return None
+
+
+def read_rows(path: str, split: str, limit: int | None = None) -> list[Row]:
+    file = local_file(path, split)
+    if file is None:
+        rows = _read_with_datasets(f"{path} ({split})", path, split=split)
+    elif file.suffix.lower() == ".parquet":
+        rows = _read_with_datasets(file.name, "parquet", split="train", data_files=str(file))
+    elif file.suffix.lower() in SUFFIXES:
+        rows = _read_json(file)
+    else:
+        raise InputError(f"{file} is not a {', '.join(SUFFIXES)} file. Save it as one of those.")
+    taken = list(itertools.islice(rows, limit))
+    if not taken:
+        raise InputError(f"{file or path} has no rows. Check dataset.path.")
+    return taken
+
+
+def _read_with_datasets(label: str, path: str, **options: str) -> Iterator[Row]:
+    import datasets  # a second's import, which JSON files can do without
+
+    datasets.disable_progress_bars()
+    try:
+        table = datasets.load_dataset(path, **options)
+    except Exception as error:
+        raise InputError(
+            f"Cannot load the dataset {label}: {describe(error.__cause__ or error)}\n"
+            "Check the name, the split and the connection, or set dataset.path to a local file."
+        ) from error
+    return (Row(f"{label} row {number}", row) for number, row in enumerate(table, 1))
+
+
+def _read_json(file: Path) -> Iterator[Row]:
+    """One array of objects, or one object per line, whichever the suffix says.
+
+    `datasets` cannot do this: Arrow wants one type per column, and Spider's own files break that rule.
+    """
+    text = _decode(file)
+    is_array = text.lstrip().startswith("[")
+    # Not splitlines(), which also splits at separators that JSON allows inside a string.
+    chunks = [text] if is_array else text.split("\n")
+    for line, chunk in enumerate(chunks, 1):
+        if not chunk.strip():
+            continue
+        try:
+            value = json.loads(chunk)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{file} line {line + error.lineno - 1} is not valid JSON: {error.msg} at column {error.colno}. "
+                "The file must hold one array of objects, or one object per line."
+            ) from error
+        except (RecursionError, ValueError) as error:
+            raise InputError(f"{file} line {line} is nested too deeply or holds an endless number.") from error
+        for number, columns in enumerate(value if is_array else [value], line):
+            source = f"{file.name} {'row' if is_array else 'line'} {number}"
+            if not isinstance(columns, dict):
+                raise InputError(f"{source} is {columns!r:.40}, but each row must be an object of named columns.")
+            yield Row(source, columns)
+
+
+def _decode(file: Path) -> str:
+    try:
+        raw = file.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
+    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{file} line {line} is not UTF-8 text. Save the file as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")

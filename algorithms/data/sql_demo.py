@@ -1,0 +1,53 @@
+"""A generated database and questions about it, small enough to learn from in minutes on a laptop."""
+
+import contextlib
+import random
+import sqlite3
+from pathlib import Path
+
+from algorithms.data.examples import Example
+from algorithms.data.sources import Row
+from algorithms.data.text_to_sql import TextToSql
+from rewards.support.files import cache_dir, digest, replacing
+
+TABLE = "CREATE TABLE staff (name TEXT, city TEXT, age INT, salary INT)"
+NAMES = (
+    *("Alice", "Ben", "Carla", "David", "Emma", "Frank", "Grace", "Henry", "Iris", "Jack", "Kate", "Leo"),
+    *("Maria", "Nick", "Olga", "Paul", "Rosa", "Sam", "Tina", "Victor", "Wendy", "Adam", "Clara", "Oscar"),
+    *("Laura", "Peter", "Nina", "Simon", "Julia", "Mark"),
+)
+CITIES = ("Paris", "London", "Berlin", "Rome", "Madrid", "Vienna", "Tokyo", "Cairo", "Sydney", "Boston")
+QUESTIONS = (
+    ("What is the salary of {}?", "SELECT salary FROM staff WHERE name = '{}'", NAMES),
+    ("What is the age of {}?", "SELECT age FROM staff WHERE name = '{}'", NAMES),
+    ("Which city does {} live in?", "SELECT city FROM staff WHERE name = '{}'", NAMES),
+    ("List the names of staff in {}.", "SELECT name FROM staff WHERE city = '{}'", CITIES),
+    ("List the names of staff older than {}.", "SELECT name FROM staff WHERE age > {}", range(30, 58)),
+)
+
+
+class SqlDemo(TextToSql):
+    def read(self, path: str | None, split: str) -> list[Example]:
+        if path is not None or self.config.db_root:
+            return super().read(path, split)
+        questions = [
+            {"db_id": "company", "question": question.format(value), "SQL": sql.format(value)}
+            for question, sql, values in QUESTIONS
+            for value in values
+        ]
+        random.Random(0).shuffle(questions)
+        rows = [Row(f"sql_demo row {number}", columns) for number, columns in enumerate(questions, 1)]
+        return self.examples(rows[: self.config.limit], [_create_database()])
+
+
+def _create_database() -> Path:
+    draw = random.Random(0)
+    ages, salaries = draw.sample(range(22, 64), len(NAMES)), draw.sample(range(30_000, 99_000, 500), len(NAMES))
+    staff = list(zip(NAMES, CITIES * 3, ages, salaries, strict=True))
+    root = cache_dir() / "sql_demo" / digest([TABLE, staff])[:8]
+    file = root / "company" / "company.sqlite"
+    if not file.exists():
+        with replacing(file) as scratch, contextlib.closing(sqlite3.connect(scratch)) as connection, connection:
+            connection.execute(TABLE)
+            connection.executemany("INSERT INTO staff VALUES (?, ?, ?, ?)", staff)
+    return root

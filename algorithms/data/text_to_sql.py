@@ -1,0 +1,108 @@
+"""Text-to-SQL datasets in the layout of BIRD and Spider: questions in one file, and a folder of databases."""
+
+import contextlib
+import functools
+import sqlite3
+from pathlib import Path
+
+from algorithms.data.examples import Example
+from algorithms.data.sources import Row, local_file, read_rows
+from algorithms.data.task import Findings, Task
+from rewards.sql.gold import cuts_a_tie, gold_results
+from rewards.sql.sandbox import Query, Sandbox, SandboxError
+from rewards.sql.sandbox_process import connect
+from rewards.support.errors import InputError, MissingInput
+from rewards.support.files import file_digest
+
+
+class TextToSql(Task):
+    needed_files = "the databases"
+
+    def read(self, path: str | None, split: str) -> list[Example]:
+        if path is None:
+            raise InputError("dataset.path is not set. Give the file of questions, or its Hub name.")
+        roots = self._database_folders(local_file(path, split))
+        if not roots:
+            raise MissingInput(
+                f"The questions in {path} need {self.needed_files}. "
+                "Set dataset.db_root to the folder of <db_id>/<db_id>.sqlite."
+            )
+        return self.examples(read_rows(path, split, self.config.limit), roots)
+
+    def _database_folders(self, questions: Path | None) -> list[Path]:
+        """dataset.db_root, then the folders that BIRD and Spider ship beside their questions."""
+        given = [Path(self.config.db_root)] if self.config.db_root else []
+        if given and not given[0].is_dir():
+            raise InputError(f"dataset.db_root={given[0]} is not a folder. It must hold <db_id>/<db_id>.sqlite.")
+        # BIRD's held-out questions have databases of their own, so those are looked for even with a db_root.
+        if questions is None or (given and self.config.eval_path is None and self.config.eval_split is None):
+            return given
+        return given + sorted(folder for folder in questions.parent.glob("*database*") if folder.is_dir())
+
+    def examples(self, rows: list[Row], roots: list[Path]) -> list[Example]:
+        locate = functools.cache(functools.partial(_locate, roots))
+        read_schema = functools.cache(_read_schema)
+        examples = []
+        for row in rows:
+            question, gold, db_id = row.text("question"), row.text("SQL", "query"), row.text("db_id").strip()
+            database = locate(db_id)
+            if database is None:
+                raise InputError(
+                    f"{row.source} needs the database {roots[0] / db_id / db_id}.sqlite, which does not exist. "
+                    "Set dataset.db_root to the folder of <db_id>/<db_id>.sqlite."
+                )
+            # Spider's parse trees and token lists are most of its size, and no reward reads them.
+            columns = {name: value for name, value in row.columns.items() if not isinstance(value, list | dict)}
+            columns |= {"question": question, "evidence": row.find("evidence") or ""}
+            prompt = self.prompt(row.source, columns | {"schema": row.find("schema") or read_schema(database)})
+            columns |= {"db_path": str(database), "gold_sql": gold}
+            answer = f"<think>\nThis is the gold query.\n</think>\n<answer>\n{gold}\n</answer>"
+            examples.append(Example(row.source, prompt, columns, gold=answer))
+        return examples
+
+    def screen(self, examples: list[Example], findings: Findings) -> list[Example]:
+        sandbox = Sandbox(self.reward.sql)
+        queries = [Query(example.columns["db_path"], example.columns["gold_sql"]) for example in examples]
+        try:
+            results = gold_results(sandbox, queries)
+            ties = cuts_a_tie(sandbox, queries, results)
+        except SandboxError as error:
+            raise InputError(f"Gold queries cannot run: {error}. Check dataset.db_root.") from error
+        for example, result, tied in zip(examples, results, ties, strict=True):
+            if result.rows is None:
+                findings.dropped["the gold query fails"].append(f"{example.source}: {result.error}")
+            elif not result.rows:
+                findings.dropped["the gold query returns nothing"].append(example.source)
+            elif tied:
+                findings.flagged["LIMIT cuts a tie in the gold query, so a right answer may lose"].append(
+                    example.source
+                )
+        return [example for example, result in zip(examples, results, strict=True) if result.rows]
+
+    def fingerprint(self, examples: list[Example]) -> list[str]:
+        return [file_digest(Path(path)) for path in sorted({example.columns["db_path"] for example in examples})]
+
+
+class Bird(TextToSql):
+    needed_files = (
+        "BIRD's databases, which are not on the Hub: train_databases/ (for train.json) or dev_databases/ "
+        "(for dev.json) from https://bird-bench.github.io"
+    )
+
+
+class Spider(TextToSql):
+    needed_files = "Spider's databases, which are not on the Hub: database/ from https://yale-lily.github.io/spider"
+
+
+def _locate(roots: list[Path], db_id: str) -> Path | None:
+    candidates = (root / db_id / f"{db_id}.sqlite" for root in roots)
+    return next((file.absolute() for file in candidates if file.is_file()), None)
+
+
+def _read_schema(database: Path) -> str:
+    tables = "SELECT sql FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*'"
+    try:
+        with contextlib.closing(connect(database)) as connection:
+            return "\n".join(f"{statement};" for (statement,) in connection.execute(tables))
+    except sqlite3.Error as error:
+        raise InputError(f"Cannot read the database {database}: {error}. Download or unpack it again.") from error

@@ -1,0 +1,69 @@
+"""The pieces of a policy-gradient loss, as pure functions of tensors.
+
+A micro-batch's loss is its part of the whole step's loss: a sum over its own tokens, divided by a count over all
+ranks and micro-batches. The parts add up, so how a step is cut never changes its gradient.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One micro-batch. Tensors are [completions, tokens] unless noted, and 0 on padding."""
+
+    logprobs: Tensor  # under the current policy; the only one with a gradient
+    old_logprobs: Tensor  # under the policy that sampled
+    ref_logprobs: Tensor | None  # under the starting model; None at beta 0
+    advantages: Tensor  # [completions, 1]
+    mask: Tensor  # 1 where a token counts
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Counts over the whole step, masked completions left out."""
+
+    completions: int
+    tokens: int
+    max_completion_length: int
+
+
+@dataclass(frozen=True)
+class Loss:
+    value: Tensor  # a scalar
+    per_token: dict[str, Tensor]  # for the log, which shows their means
+
+
+def probability_ratio(tokens: Tokens, level: str = "token") -> Tensor:
+    """How much likelier the policy has made each token since sampling it, or (GSPO) a completion's tokens on average."""
+    log_ratio = tokens.logprobs - tokens.old_logprobs
+    if level == "sequence":
+        log_ratio = _mean_per_completion(log_ratio, tokens.mask)
+    return log_ratio.exp()
+
+
+def clipped_surrogate(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, dict[str, Tensor]]:
+    """PPO's loss: push the ratio the advantage's way, but gain nothing beyond 1 - low and 1 + high."""
+    loss = -torch.min(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
+    below, above = (ratio < 1 - low) & (advantages < 0), (ratio > 1 + high) & (advantages > 0)
+    return loss, {"clip_ratio/low_mean": below, "clip_ratio/high_mean": above, "clip_ratio/region_mean": below | above}
+
+
+def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """KL(policy, reference) from the sampled token alone: unbiased, and never negative (Schulman's k3)."""
+    difference = ref_logprobs - logprobs
+    return difference.exp() - difference - 1
+
+
+def reduce_tokens(loss: Tensor, mask: Tensor, totals: Totals, loss_type: str) -> Tensor:
+    if loss_type == "grpo":  # every completion weighs the same, so a long one's tokens weigh less
+        return _mean_per_completion(loss, mask).sum() / max(totals.completions, 1)
+    if loss_type == "dr_grpo":  # the divisor does not depend on what was sampled
+        return (loss * mask).sum() / max(totals.completions * totals.max_completion_length, 1)
+    return (loss * mask).sum() / max(totals.tokens, 1)  # dapo: every token weighs the same
+
+
+def _mean_per_completion(values: Tensor, mask: Tensor) -> Tensor:
+    return (values * mask).sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)

@@ -1,0 +1,1 @@
+"""The policy: loading it, and running each prompt once for all its completions."""

@@ -1,0 +1,92 @@
+"""Load a model as the settings describe it: precision, quantisation, adapters and checkpointing."""
+
+import functools
+from typing import Any
+
+import torch
+from peft import LoraConfig as PeftLoraConfig
+from peft import get_peft_model
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+from algorithms.config.job import ModelFiles
+from algorithms.config.model import LoraConfig, ModelConfig
+from rewards.support.errors import InputError
+
+
+def load_tokenizer(folder: str, trust_remote_code: bool) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def load_base_model(config: ModelConfig, files: ModelFiles, device: torch.device) -> Any:
+    """The model stays in eval mode for good: with dropout, two passes over one completion would disagree."""
+    dtype = getattr(torch, config.precision(on_gpu=device.type == "cuda"))
+    options: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
+    if getattr(AutoConfig.from_pretrained(files.weights, **options).get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"
+    if config.quantization == "4bit":
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
+    elif config.quantization == "8bit":
+        options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
+    return AutoModelForCausalLM.from_pretrained(files.weights, dtype=dtype, device_map={"": device}, **options).eval()
+
+
+def load_trainable_model(config: ModelConfig, files: ModelFiles, device: torch.device, seed: int) -> Any:
+    model = load_base_model(config, files, device)
+    if not config.lora.r:
+        return model
+    torch.manual_seed(seed)
+    model = add_adapters(model, config.lora)
+    # Saved adapters then name their base by its Hub name and commit, not by a folder in one user's cache.
+    saved = model.peft_config["default"]
+    saved.base_model_name_or_path, saved.revision = config.path, files.commit
+    return model
+
+
+def add_adapters(model: Any, lora: LoraConfig) -> Any:
+    settings = PeftLoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.r,
+        lora_alpha=lora.alpha,
+        target_modules=lora.target_modules or "all-linear",
+        use_rslora=lora.use_rslora,
+        use_dora=lora.use_dora,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),  # GPT-2's are transposed
+    )
+    adapted = get_peft_model(model, settings).eval()
+    if hasattr(model.get_output_embeddings(), "lora_A"):
+        raise InputError("model.lora.target_modules names the output head, which cannot have an adapter. Remove it.")
+    return adapted
+
+
+def recompute_layers_in_backward(model: Any) -> None:
+    """Gradient checkpointing. transformers' own acts only in train mode, which would switch dropout on."""
+    layer_classes = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    for layer in model.modules():
+        if type(layer).__name__ in layer_classes:
+            layer.forward = _checkpointed(layer.forward)
+
+
+def _checkpointed(forward: Any) -> Any:
+    @functools.wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+
+    return run
+
+
+def stop_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
+    """Every id that ends a completion. Chat models often have two, and their three configs need not agree."""
+    ids: set[int] = set()
+    for source in (model.generation_config, model.config.get_text_config(), tokenizer):
+        declared = getattr(source, "eos_token_id", None)
+        ids.update([declared] if isinstance(declared, int) else declared or ())
+    return frozenset(ids)

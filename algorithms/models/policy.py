@@ -1,0 +1,108 @@
+"""The policy: a language model that says how likely it finds each token of some completions."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from trl.kernels import ChunkedLogProbFunction
+
+from algorithms.models import attention
+from algorithms.models.device import vocabulary_tile
+
+
+class Pair(NamedTuple):
+    prompt: Sequence[int]
+    completion: Sequence[int]
+
+
+class Policy(nn.Module):
+    """`model` is a transformers causal LM, with or without PEFT's wrapper."""
+
+    def __init__(self, model: Any, temperature: float) -> None:
+        super().__init__()
+        self.model = model
+        self.temperature = temperature
+        self._own_attention = model.config._attn_implementation
+
+    @property
+    def language_model(self) -> Any:
+        """The transformers model. Adapters live inside its layers, so they still act."""
+        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def shares_prefix(self) -> bool:
+        return bool(self.model.config.get_text_config()._attn_implementation == attention.NAME)
+
+    def share_prefix(self, on: bool) -> None:
+        self.language_model.set_attn_implementation(attention.NAME if on else self._own_attention)
+
+    def forward(self, pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
+        """Log-probability and entropy at each completion token, both [completions, longest] and padded with 0."""
+        hidden = self._shared_states(pairs) if self.shares_prefix else self._ordinary_states(pairs)
+        targets = self.tensor([token for pair in pairs for token in pair.completion])
+        lengths = [len(pair.completion) for pair in pairs]
+        logprobs, entropy = (pad_sequence(x.split(lengths), batch_first=True) for x in self._head(hidden, targets))
+        return logprobs, entropy
+
+    def _shared_states(self, pairs: Sequence[Pair]) -> Tensor:
+        """The hidden state before each completion token, [tokens, hidden]. Neighbours with one prompt share it."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        scored: list[int] = []
+        lengths = []
+        for prompt, group in itertools.groupby(pairs, key=lambda pair: pair.prompt):
+            # The prompt's last token opens each branch, so that a branch has one position per token to predict.
+            *prefix, last = prompt
+            tokens += prefix
+            positions += range(len(prefix))
+            lengths.append([len(prefix)])
+            for _, completion in group:
+                scored += range(len(tokens), len(tokens) + len(completion))
+                tokens += [last, *completion[:-1]]
+                positions += range(len(prefix), len(prefix) + len(completion))
+                lengths[-1].append(len(completion))
+        states = self.hidden_states([tokens], [positions], attention.PackedGroups(lengths))
+        return states[0, self.tensor(scored)]
+
+    def _ordinary_states(self, pairs: Sequence[Pair]) -> Tensor:
+        """The same from one row per completion. Padding comes last, where no causal model can see it."""
+        rows = pad_sequence([self.tensor([*prompt, *completion[:-1]]) for prompt, completion in pairs], True)
+        states = self.language_model.base_model(input_ids=rows, use_cache=False).last_hidden_state
+        return torch.cat(
+            [row[len(prompt) - 1 :][: len(completion)] for row, (prompt, completion) in zip(states, pairs, strict=True)]
+        )
+
+    def hidden_states(self, tokens: list[list[int]], positions: list[list[int]], layout: attention.Layout) -> Tensor:
+        output = self.language_model.base_model(
+            input_ids=self.tensor(tokens), position_ids=self.tensor(positions), layout=layout, use_cache=False
+        )
+        states: Tensor = output.last_hidden_state
+        return states
+
+    def next_logits(self, tokens: list[int], positions: list[int], layout: attention.Layout) -> Tensor:
+        """One decoding step: a token per row in, [rows, vocabulary] out."""
+        inputs = {"input_ids": self.tensor(tokens)[:, None], "position_ids": self.tensor(positions)[:, None]}
+        logits: Tensor = self.language_model(**inputs, layout=layout, use_cache=False).logits
+        return logits[:, 0].float()
+
+    def _head(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """TRL's fused head goes through the vocabulary in tiles, so [tokens, vocabulary] logits never exist."""
+        head, config = self.language_model.get_output_embeddings(), self.model.config.get_text_config()
+        # Cohere multiplies its logits and Granite divides them. The start-up probe catches any other way.
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        softcap = getattr(config, "final_logit_softcapping", None)
+        tile = min(vocabulary_tile(hidden.device), head.weight.size(0))
+        logprobs, entropy, *_ = ChunkedLogProbFunction.apply(
+            hidden, head.weight, head.bias, targets, self.temperature, tile, softcap, scale, ("entropy",)
+        )
+        return logprobs, entropy
+
+    def tensor(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.device)

@@ -1,0 +1,52 @@
+"""A start-up check that our way of running a model gives what its own forward pass gives."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from algorithms.models.policy import Pair, Policy
+from algorithms.models.sharing import obstacle_to_sharing
+from rewards.support.errors import RunError, describe
+
+log = logging.getLogger(__name__)
+
+
+@torch.no_grad()
+def choose_attention(policy: Policy, text_ids: list[int], max_length: int, *, try_sharing: bool) -> None:
+    """Switch prefix sharing on if it is right for this model. `text_ids` is any text of the kind it will see."""
+    ids = (text_ids * 32)[: min(32, max_length)]
+    quarter = max(1, len(ids) // 4)
+    prompt = ids[:quarter]
+    pairs = [Pair(prompt, ids[-2 * quarter :]), Pair(prompt, ids[quarter:]), Pair(ids[:-quarter], ids[-quarter:])]
+    expected = torch.cat([_plain_logprobs(policy, pair) for pair in pairs])
+    # In bfloat16 two right ways to compute a log-probability differ in its second digit. 8-bit layers round
+    # their inputs by what else is in the batch.
+    exact = all(weight.dtype == torch.float32 for weight in policy.parameters())
+    tolerance = 1e-3 if exact else 0.1 + 0.05 * expected.abs().mean().item()
+
+    def mismatch() -> str | None:
+        rows = zip(policy(pairs)[0], pairs, strict=True)
+        error = (torch.cat([row[: len(pair.completion)] for row, pair in rows]) - expected).abs().mean().item()
+        return None if error < tolerance else f"its log-probabilities come out {error:.2g} from the plain forward's"
+
+    if try_sharing:
+        obstacle = obstacle_to_sharing(policy.model.config, max_length)
+        if obstacle is None:
+            try:
+                policy.share_prefix(True)
+                obstacle = mismatch() if policy.shares_prefix else "it does not use transformers' attention registry"
+            except Exception as error:
+                obstacle = f"it raised {describe(error)}"
+        if obstacle is None:
+            return
+        log.warning("Prompts are not shared for this model, because %s. Using ordinary batches.", obstacle)
+        policy.share_prefix(False)
+    if problem := mismatch():
+        raise RunError(f"This model cannot be trained here: {problem}. Use algo=trl_grpo.")
+
+
+def _plain_logprobs(policy: Policy, pair: Pair) -> Tensor:
+    logits: Tensor = policy.model(input_ids=policy.tensor([[*pair.prompt, *pair.completion[:-1]]])).logits
+    logprobs = (logits[0, len(pair.prompt) - 1 :].float() / policy.temperature).log_softmax(-1)
+    return logprobs.gather(-1, policy.tensor(pair.completion)[:, None])[:, 0]

@@ -1,0 +1,23 @@
+"""Which architectures can share a prompt, judged from the config alone."""
+
+from typing import Any
+
+_RECURRENT_KEYS = ("mamba_d_state", "ssm_state_size", "state_size", "lru_width", "linear_conv_kernel_dim")
+_WINDOWED_LAYERS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+
+
+def obstacle_to_sharing(model_config: Any, max_length: int) -> str | None:
+    """Why plain causal attention over prompt and completion would be wrong for this model, or None if it is right."""
+    config = model_config.get_text_config()
+    if getattr(config, "attn_logit_softcapping", None):
+        return "it soft-caps attention scores"
+    if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
+        return "it biases attention by distance (ALiBi)"
+    layers = set(getattr(config, "layer_types", None) or ["sliding_attention"]) - {"full_attention"}
+    if layers - _WINDOWED_LAYERS.keys() or any(getattr(config, key, None) for key in _RECURRENT_KEYS):
+        return "it has recurrent or other special layers"
+    for layer in sorted(layers):
+        window = getattr(config, _WINDOWED_LAYERS[layer], None)
+        if window and window < max_length:
+            return f"its attention window of {window} tokens is shorter than prompt and completion"
+    return None

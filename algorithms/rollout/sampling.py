@@ -1,0 +1,46 @@
+"""Choose each row's next token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from algorithms.config.rollout import RolloutConfig
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    stream: tuple[int, ...] | None  # names the completion's random numbers; None decodes greedily
+
+
+class Sampler:
+    """Each completion draws from a random stream of its own, so its text does not depend on its rank or batch."""
+
+    def __init__(self, config: RolloutConfig, requests: Sequence[Request], device: torch.device) -> None:
+        self.temperature = config.temperature
+        self.filters = [
+            *([TopKLogitsWarper(config.top_k)] if config.top_k else []),
+            *([TopPLogitsWarper(config.top_p)] if config.top_p < 1 else []),
+            *([MinPLogitsWarper(config.min_p)] if config.min_p else []),
+        ]
+        self.draws = None  # [requests, max_completion_length], uniform in [0, 1)
+        if requests[0].stream is not None:
+            draws = [np.random.default_rng(r.stream).random(config.max_completion_length) for r in requests]
+            self.draws = torch.from_numpy(np.stack(draws)).to(device)
+
+    def choose(self, logits: Tensor, rows: list[int], position: int) -> Tensor:
+        """`logits` is [rows, vocabulary], for these requests at this position of their completions."""
+        if self.draws is None:
+            return logits.argmax(-1)
+        scores = logits / self.temperature
+        for keep_likeliest in self.filters:
+            scores = keep_likeliest(None, scores)
+        # Lay the probabilities end to end, and see which token the draw lands on.
+        edges = scores.softmax(-1).cumsum(-1, dtype=torch.float64)
+        landing = self.draws[rows, position, None] * edges[:, -1:]
+        # The clamp only acts on logits that are not finite. The update then finds its gradient is not, and says so.
+        return torch.searchsorted(edges, landing, right=True)[:, 0].clamp(max=edges.size(1) - 1)

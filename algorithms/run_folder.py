@@ -1,0 +1,41 @@
+"""The files that the trainer writes into a run folder, and the launcher reads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from rewards.support.files import read_json
+
+TRAINER_STATE = "trainer_state.json"
+COMPLETIONS = "completions.jsonl"
+EVAL_COMPLETIONS = "eval_completions.jsonl"
+PROGRESS = "progress.json"
+FINAL = "final"
+MANIFEST = "manifest.json"  # in each checkpoint
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The last step in a few bytes, so that the status of a thousand runs reads no long history."""
+
+    step: int = 0
+    reward: float | None = None
+    truncated: float | None = None  # the share of completions that were cut off
+    step_seconds: float | None = None  # a running mean
+
+    @classmethod
+    def read(cls, folder: Path) -> "Progress":
+        return cls(**(read_json(folder / PROGRESS) or {}))
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Oldest first."""
+    named = [path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdecimal()]
+    return sorted(named, key=step_of)
+
+
+def saved_step(folder: Path) -> int:
+    return max(map(step_of, checkpoints_in(folder)), default=0)

@@ -1,0 +1,1 @@
+"""What the loop stands on: ranks, micro-batches, optimisers, checkpoints and logs."""

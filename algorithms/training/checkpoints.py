@@ -1,0 +1,124 @@
+"""Checkpoints that are whole or absent.
+
+A checkpoint is written under a hidden name and renamed when every rank is done. Its manifest holds a checksum of
+each file, so damage that comes later is found before anything is loaded.
+"""
+
+import contextlib
+import logging
+import os
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from algorithms.run_folder import MANIFEST, checkpoints_in
+from algorithms.training.control import Control
+from algorithms.training.ranks import Ranks
+from rewards.support.errors import RunError, describe
+from rewards.support.files import read_json, write_json
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Checkpoints:
+    folder: Path
+    ranks: Ranks
+    control: Control
+    keep: int
+    zero: bool  # whether DeepSpeed writes the optimiser's state
+
+    def save(self, step: int, write: Callable[[Path], None]) -> None:
+        """Every rank calls this, and its `write` adds that rank's files."""
+        with self.publishing(f"checkpoint-{step}") as scratch:
+            write(scratch)
+            self.ranks.barrier()
+            written = [str(file.relative_to(scratch)) for file in sorted(scratch.rglob("*")) if file.is_file()]
+            # Another node's new files may not be listed here yet, so all ranks' listings are merged.
+            seen = self.ranks.gather(written)
+            names = sorted({name for listing in seen for name in listing})
+            checksums = self._checksums(scratch, names)
+            if self.ranks.is_main:
+                write_json(
+                    scratch / MANIFEST, {"step": step, "ranks": self.ranks.size, "zero": self.zero, "crc32": checksums}
+                )
+        if self.ranks.is_main:
+            for old in checkpoints_in(self.folder)[: -self.keep]:
+                _discard(old)
+
+    @contextlib.contextmanager
+    def publishing(self, name: str) -> Iterator[Path]:
+        """Yield a hidden folder that gets this name once every rank has left the block."""
+        scratch = self.folder / f".{name}.partial"
+        try:
+            scratch.mkdir(exist_ok=True)
+            yield scratch
+            self.ranks.barrier()
+            if self.ranks.is_main:
+                _discard(self.folder / name)
+                scratch.rename(self.folder / name)
+        except Exception as error:
+            free = shutil.disk_usage(self.folder).free
+            shutil.rmtree(scratch, ignore_errors=True)
+            # torch and safetensors each report a full disk with an exception of their own.
+            raise RunError(
+                f"Could not write {name}, with {free / 2**30:.1f} GB of disk space free ({describe(error)}). "
+                "Earlier checkpoints are intact. If the disk or your quota is full, make room and launch again."
+            ) from error
+
+    def latest(self) -> Path | None:
+        """The newest checkpoint that is intact. Damaged ones are set aside, and half-written ones removed."""
+        if self.ranks.is_main:
+            for leftover in self.folder.glob(".*.partial"):
+                shutil.rmtree(leftover, ignore_errors=True)
+        found = self.ranks.from_main(checkpoints_in(self.folder))
+        while found:
+            checkpoint = found.pop()
+            damage = self._damage(checkpoint)
+            if damage is None:
+                return checkpoint
+            if self.ranks.is_main:
+                aside = checkpoint.with_name(f"damaged-{checkpoint.name}")
+                _discard(aside)
+                checkpoint.rename(aside)
+                fallback = found[-1].name if found else "the start"
+                log.warning(
+                    "%s is damaged (%s), and is now %s. Going back to %s.",
+                    checkpoint.name,
+                    damage,
+                    aside.name,
+                    fallback,
+                )
+        return None
+
+    def _damage(self, checkpoint: Path) -> str | None:
+        manifest = self.ranks.from_main(read_json(checkpoint / MANIFEST))
+        if manifest is None:
+            return f"{MANIFEST} is missing or unreadable"
+        actual = self._checksums(checkpoint, list(manifest["crc32"]))
+        changed = [name for name, checksum in manifest["crc32"].items() if actual[name] != checksum]
+        return f"{changed[0]} is missing or has changed" if changed else None
+
+    def _checksums(self, folder: Path, names: list[str]) -> dict[str, int | None]:
+        mine = {name: self._checksum(folder / name) for name in names[self.ranks.rank :: self.ranks.size]}
+        return {name: checksum for part in self.ranks.gather(mine) for name, checksum in part.items()}
+
+    def _checksum(self, file: Path) -> int | None:
+        checksum = 0
+        try:
+            with file.open("rb") as stream:
+                os.fsync(stream.fileno())  # on the disk before the rename says so
+                while block := stream.read(1 << 24):
+                    self.control.beat()
+                    checksum = zlib.crc32(block, checksum)
+        except FileNotFoundError:
+            return None
+        return checksum
+
+
+def _discard(folder: Path) -> None:
+    """Rename first, so that a kill in between leaves no half of a checkpoint under its real name."""
+    if folder.exists():
+        shutil.rmtree(folder.rename(folder.with_name(f".old-{folder.name}.partial")), ignore_errors=True)

@@ -1,0 +1,36 @@
+"""The line between the trainer and whatever runs it: a request to stop goes in, signs of life come out."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # a worker listens for signals before it spends seconds on importing torch
+    from algorithms.training.ranks import Ranks
+
+
+class Stopped(Exception):
+    """The run was asked to stop, and drops the work under way."""
+
+
+@dataclass
+class Control:
+    stop_reason: str | None = None  # set from a signal handler or another thread
+    beats: int = 0  # rises as long as this rank gets work done
+
+    def ask_to_stop(self, reason: str) -> None:
+        self.stop_reason = self.stop_reason or reason
+
+    def beat(self) -> None:
+        self.beats += 1
+
+    def stop_if_asked(self) -> None:
+        """For work that a rank does alone. It must catch Stopped and go on to `stop_if_any_rank_is_asked`."""
+        self.beat()
+        if self.stop_reason:
+            raise Stopped
+
+    def stop_if_any_rank_is_asked(self, ranks: "Ranks") -> None:
+        """Signals reach ranks at different moments, or only some of them. All must stop at the same place."""
+        self.beat()
+        if reason := next(filter(None, ranks.gather(self.stop_reason)), None):
+            self.stop_reason = reason
+            raise Stopped

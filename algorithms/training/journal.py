@@ -1,0 +1,161 @@
+"""The record of a run: trainer_state.json, completions.jsonl, and a line per logged step.
+
+Every rank keeps the same record in memory, and the main one writes it. It is saved with each checkpoint and wound
+back to it on resuming, so that no step appears twice.
+"""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerState
+
+from algorithms.config.job import Job
+from algorithms.rollout.samples import Sample
+from algorithms.run_folder import COMPLETIONS, EVAL_COMPLETIONS, PROGRESS, TRAINER_STATE, Progress
+from algorithms.training.metrics import Metrics, average, flat_group_share, sample_metrics
+from algorithms.training.trackers import Trackers
+from rewards.support.files import replacing, write_json
+
+log = logging.getLogger(__name__)
+
+TALLY = "tally.json"
+HEADLINE = ("reward", "execution_accuracy", "loss", "kl", "completions/mean_length", "completions/clipped_ratio")
+
+
+@dataclass
+class Tally:
+    """What a checkpoint must remember besides trainer_state.json."""
+
+    unlogged: list[Metrics] = field(default_factory=list)  # the steps since the last logged one
+    file_sizes: dict[str, int] = field(default_factory=lambda: {COMPLETIONS: 0, EVAL_COMPLETIONS: 0})
+    grader_errors: int = 0
+    flat_groups: float = 0.0  # the sum of each step's share
+    step_seconds: float | None = None
+
+
+class Journal:
+    def __init__(self, job: Job, train_size: int, is_main: bool) -> None:
+        self.job = job
+        self.train_size = train_size
+        self.is_main = is_main
+        self.state = TrainerState()
+        self.tally = Tally()
+        self.trackers: Trackers | None = None
+
+    def open(self, checkpoint: Path | None) -> None:
+        job, train = self.job, self.job.recipe.train
+        if checkpoint:
+            self.state = TrainerState.load_from_json(str(checkpoint / TRAINER_STATE))
+            self.tally = Tally(**json.loads((checkpoint / TALLY).read_text()))
+        state = self.state
+        state.max_steps = job.sizes.max_steps
+        state.num_train_epochs = math.ceil(self._epoch(state.max_steps))
+        state.train_batch_size = job.recipe.completions_per_step
+        for name in ("logging_steps", "eval_steps", "save_steps"):
+            setattr(state, name, job.interval(getattr(train, name)).steps)
+        if self.is_main:
+            for name, size in self.tally.file_sizes.items():
+                with (job.folder / name).open("ab") as file:
+                    file.truncate(min(size, file.tell()))
+            self._write_state(job.folder)
+            self._write_progress(state.log_history[-1] if state.log_history else {})
+            self.trackers = Trackers(job, state.global_step)
+
+    def close(self, succeeded: bool) -> None:
+        if self.trackers:
+            self.trackers.close(succeeded)
+
+    def save(self, checkpoint: Path) -> None:
+        if self.is_main:
+            self._write_state(checkpoint)
+            write_json(checkpoint / TALLY, asdict(self.tally))
+
+    def record_step(self, samples: Sequence[Sample], advantages: Sequence[float], metrics: Metrics) -> None:
+        recipe, state, tally = self.job.recipe, self.state, self.tally
+        group_size = recipe.algo.num_generations
+        state.global_step += 1
+        state.epoch = self._epoch(state.global_step)
+        state.num_input_tokens_seen += sum(len(s.example.prompt_ids) + len(s.tokens) for s in samples)
+        metrics = sample_metrics(samples) | metrics | {"frac_reward_zero_std": flat_group_share(samples, group_size)}
+        tally.unlogged.append(metrics)
+        tally.flat_groups += metrics["frac_reward_zero_std"]
+        tally.step_seconds = 0.8 * (tally.step_seconds or metrics["step_time"]) + 0.2 * metrics["step_time"]
+
+        shown = len(samples) if recipe.train.log_prompts is None else recipe.train.log_prompts * group_size
+        self._append(
+            COMPLETIONS,
+            (
+                self._row(sample) | {"group": index // group_size, "advantage": advantages[index]}
+                for index, sample in enumerate(samples[:shown])
+            ),
+        )
+        is_last = state.global_step == state.max_steps
+        if is_last or self.job.interval(recipe.train.logging_steps).is_due(state.global_step):
+            current = {"learning_rate": metrics["learning_rate"], "num_tokens": float(state.num_input_tokens_seen)}
+            self._log(average(tally.unlogged) | current, prefix="")
+            tally.unlogged.clear()
+        self._write_progress(metrics)
+
+    def record_evaluation(self, samples: Sequence[Sample], seconds: float) -> None:
+        self._append(EVAL_COMPLETIONS, map(self._row, samples))
+        self._log(sample_metrics(samples) | {"runtime": seconds}, prefix="eval_")
+
+    @property
+    def step_is_evaluated(self) -> bool:
+        return any(e["step"] == self.state.global_step and "eval_runtime" in e for e in self.state.log_history[-1:])
+
+    def _epoch(self, step: int) -> float:
+        return step * self.job.recipe.train.prompts_per_step / self.train_size
+
+    def _log(self, metrics: Metrics, prefix: str) -> None:
+        """A step has one entry, which holds its evaluation too."""
+        state, history = self.state, self.state.log_history
+        named = {prefix + name: value for name, value in metrics.items() if math.isfinite(value)}
+        if not history or history[-1]["step"] != state.global_step:
+            history.append({})
+        history[-1] |= named | {"epoch": state.epoch, "step": state.global_step}
+        if self.trackers:
+            self._write_state(self.job.folder)
+            self.trackers.log(state.global_step, named)
+            shown = [name for name in (*HEADLINE, "step_time") if name in metrics]
+            numbers = "  ".join(f"{prefix}{name.removeprefix('completions/')} {metrics[name]:.3g}" for name in shown)
+            log.info("step %d/%d  %s", state.global_step, state.max_steps, numbers)
+
+    def _row(self, sample: Sample) -> dict[str, Any]:
+        score = sample.score
+        return {
+            "step": self.state.global_step,
+            "source": sample.example.source,
+            "prompt": sample.example.prompt,
+            "completion": sample.text,
+            "tokens": len(sample.tokens),
+            "truncated": sample.truncated,
+            "reward": score.reward,
+            "rewards": score.parts,
+            "metrics": score.metrics,
+            "error": score.error,
+        }
+
+    def _append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
+        if self.is_main:
+            with (self.job.folder / name).open("ab") as file:
+                file.writelines(json.dumps(row, default=str).encode() + b"\n" for row in rows)
+                file.flush()
+                os.fsync(file.fileno())  # a checkpoint may count on these bytes
+                self.tally.file_sizes[name] = file.tell()
+
+    def _write_state(self, folder: Path) -> None:
+        with replacing(folder / TRAINER_STATE) as scratch:
+            self.state.save_to_json(str(scratch))
+
+    def _write_progress(self, metrics: Metrics) -> None:
+        if self.is_main:
+            truncated = metrics.get("completions/clipped_ratio")
+            progress = Progress(self.state.global_step, metrics.get("reward"), truncated, self.tally.step_seconds)
+            write_json(self.job.folder / PROGRESS, asdict(progress))

@@ -1,0 +1,75 @@
+"""A learner owns the optimiser: it takes losses, and changes the policy's weights."""
+
+import math
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from algorithms.config.job import Job
+from algorithms.models.policy import Policy
+from algorithms.training import resharding
+from algorithms.training.optimizer import create_optimizer
+from algorithms.training.ranks import Ranks
+
+
+class Learner(Protocol):
+    policy: Policy
+    module: nn.Module  # the policy as it must be called when gradients are wanted
+
+    def backward(self, loss: Tensor, *, last: bool) -> None:
+        """Add this loss's gradient to those of the other micro-batches and ranks."""
+
+    def step(self, learning_rate: float) -> float:
+        """Clip and apply the gradient, and return its norm. If that is not finite, the weights stay as they are."""
+
+    def save(self, checkpoint: Path) -> None: ...
+
+    def load(self, checkpoint: Path) -> None:
+        """Restore weights and optimiser, whichever learner saved them and on however many ranks."""
+
+
+def create_learner(policy: Policy, job: Job, ranks: Ranks) -> Learner:
+    if not job.uses_zero(ranks.size):
+        return PlainLearner(policy, job)
+    from algorithms.training.zero import ZeroLearner  # a laptop run never pays for importing DeepSpeed
+
+    return ZeroLearner(policy, job, ranks)
+
+
+class PlainLearner:
+    """One CPU process in float32."""
+
+    def __init__(self, policy: Policy, job: Job) -> None:
+        self.policy = policy
+        self.module: nn.Module = policy
+        self.weights = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
+        self.optimizer = create_optimizer(policy, job.recipe.train)
+        self.max_grad_norm = job.recipe.train.max_grad_norm or math.inf
+
+    def backward(self, loss: Tensor, *, last: bool) -> None:
+        loss.backward()
+
+    def step(self, learning_rate: float) -> float:
+        norm = nn.utils.clip_grad_norm_(self.weights.values(), self.max_grad_norm).item()
+        if math.isfinite(norm):
+            for group in self.optimizer.param_groups:
+                group["lr"] = learning_rate
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+    def save(self, checkpoint: Path) -> None:
+        saved = {
+            name: {resharding.WEIGHT: weight.detach(), **self.optimizer.state.get(weight, {})}
+            for name, weight in self.weights.items()
+        }
+        torch.save(saved, checkpoint / resharding.PLAIN_FILE)
+
+    def load(self, checkpoint: Path) -> None:
+        read = resharding.reader(checkpoint)
+        for name, weight in self.weights.items():
+            state = read(name, weight.shape)
+            weight.data.copy_(state.pop(resharding.WEIGHT))
+            self.optimizer.state[weight] = state

@@ -1,0 +1,44 @@
+"""Cut a step's completions into forward passes that fit in memory."""
+
+import itertools
+from collections.abc import Sequence
+
+from algorithms.models.policy import Pair
+from algorithms.training.ranks import Ranks
+
+
+def micro_batches(pairs: Sequence[Pair], ranks: Ranks, max_tokens: int, shared: bool) -> list[list[int]]:
+    """This rank's passes, as indices into `pairs`.
+
+    ZeRO-2 communicates in every backward pass, so all ranks must run equally many. Short ones get empty passes.
+    """
+    plans = [_fill(pairs, share, max_tokens, shared) for share in ranks.shares(range(len(pairs)))]
+    mine = plans[ranks.rank]
+    return mine + [[] for _ in range(max(map(len, plans)) - len(mine))]
+
+
+def _fill(pairs: Sequence[Pair], indices: Sequence[int], max_tokens: int, shared: bool) -> list[list[int]]:
+    def fits(batch: list[int]) -> bool:
+        return tokens_in([pairs[index] for index in batch], shared) <= max_tokens
+
+    batches: list[list[int]] = []
+    for _, members in itertools.groupby(indices, key=lambda index: pairs[index].prompt):
+        group = list(members)
+        if fits(group):  # then keep it whole: each piece of a split group runs the prompt again
+            pieces = [group]
+        else:
+            pieces = [[index] for index in group]
+        for piece in pieces:
+            if batches and fits(batches[-1] + piece):
+                batches[-1] += piece
+            else:
+                batches.append(piece)
+    return batches
+
+
+def tokens_in(pairs: Sequence[Pair], shared: bool) -> int:
+    """The positions that one forward pass over these computes."""
+    if not shared:
+        return len(pairs) * max(len(prompt) + len(completion) - 1 for prompt, completion in pairs)
+    prefixes = sum(len(prompt) - 1 for prompt, _ in itertools.groupby(pair.prompt for pair in pairs))
+    return prefixes + sum(len(pair.completion) for pair in pairs)

@@ -1,0 +1,163 @@
+"""What surrounds the steps of any trainer: the model and data, evaluating, saving, resuming, and sanity checks."""
+
+import logging
+import random
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from algorithms.config.job import Job
+from algorithms.data.examples import Splits
+from algorithms.models.loading import load_tokenizer, load_trainable_model, recompute_layers_in_backward, stop_token_ids
+from algorithms.models.policy import Policy
+from algorithms.models.probe import choose_attention
+from algorithms.rollout.collector import Collector
+from algorithms.rollout.engine import Engine
+from algorithms.rollout.samples import Sample
+from algorithms.run_folder import FINAL
+from algorithms.training.checkpoints import Checkpoints
+from algorithms.training.control import Control, Stopped
+from algorithms.training.journal import Journal
+from algorithms.training.metrics import Metrics, Stopwatch
+from algorithms.training.ranks import Ranks
+from rewards.rubric import Rubric
+from rewards.support.errors import RunError
+
+log = logging.getLogger(__name__)
+
+FLAT_GROUP_ALARM = 0.9
+
+
+class Session:
+    def __init__(self, job: Job, ranks: Ranks, control: Control) -> None:
+        recipe = job.recipe
+        self.job, self.ranks, self.control = job, ranks, control
+        self.data = Splits.read(job.examples_file)
+        self.tokenizer = load_tokenizer(job.model_files.tokenizer, recipe.model.trust_remote_code)
+        self.policy = self._load_policy()
+        stop_ids = stop_token_ids(self.policy.model, self.tokenizer)
+        engine = Engine(self.policy, recipe.rollout, stop_ids, job.sizes.generation_batch, control.stop_if_asked)
+        self.collector = Collector(engine, self.tokenizer, Rubric(recipe.reward), ranks, control)
+        self.journal = Journal(job, len(self.data.train), ranks.is_main)
+        self.checkpoints = Checkpoints(
+            job.folder, ranks, control, recipe.train.save_total_limit, job.uses_zero(ranks.size)
+        )
+        self.saved_step, self.saved_at = 0, time.monotonic()
+
+    def _load_policy(self) -> Policy:
+        recipe = self.job.recipe
+        model = load_trainable_model(recipe.model, self.job.model_files, self.ranks.device, recipe.seed)
+        self.control.beat()
+        policy = Policy(model, recipe.rollout.temperature)
+        if not recipe.algo.runs_stock_trl:
+            longest = max(len(example.prompt_ids) for example in self.data.train + self.data.held_out)
+            length = longest + recipe.rollout.max_completion_length
+            choose_attention(policy, self.data.train[0].prompt_ids, length, try_sharing=recipe.model.shared_prefix)
+            if recipe.train.gradient_checkpointing:
+                recompute_layers_in_backward(model)
+        return policy
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self.journal.close(succeeded=error_type in (None, Stopped))
+
+    @property
+    def state(self) -> Any:
+        """transformers' TrainerState, which rewards may read."""
+        return self.journal.state
+
+    @property
+    def step(self) -> int:
+        """How many steps are finished."""
+        return int(self.state.global_step)
+
+    def restore(self) -> Path | None:
+        """Wind the record back to the last good checkpoint, and return it for the trainer to load."""
+        checkpoint = self.checkpoints.latest()
+        self.journal.open(checkpoint)
+        self.saved_step = self.step
+        if checkpoint:
+            log.info("Resuming from %s.", checkpoint.name)
+        return checkpoint
+
+    def begin_step(self) -> Stopwatch:
+        self._seed_user_code(purpose=0)
+        return Stopwatch(self.ranks.device)
+
+    def _seed_user_code(self, purpose: int) -> None:
+        """A reward that draws random numbers then draws the same ones after a resume, with no state to save."""
+        seed = int(
+            np.random.SeedSequence([self.job.recipe.seed, self.step, self.ranks.rank, purpose]).generate_state(1)[0]
+        )
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+
+    def check_grader(self, samples: Sequence[Sample]) -> None:
+        errors = [sample.score.error for sample in samples if sample.score.error]
+        if not errors:
+            return
+        limit = self.job.recipe.reward.max_error_rate
+        rate = (self.journal.tally.grader_errors + len(errors)) / ((self.step + 1) * len(samples))
+        if rate > limit:
+            raise RunError(
+                f"{errors[0]}. The reward has failed on {rate:.0%} of completions, over reward.max_error_rate={limit:g}."
+            )
+        log.warning("%d of %d completions have no reward: %s", len(errors), len(samples), errors[0])
+
+    def finish_step(self, samples: Sequence[Sample], advantages: Sequence[float], metrics: Metrics) -> None:
+        self.journal.tally.grader_errors += sum(bool(sample.score.error) for sample in samples)
+        self.journal.record_step(samples, advantages, metrics)
+        # Loss is no guide here: with advantages that sum to zero it is near zero in a healthy run too.
+        flat = self.journal.tally.flat_groups / self.step
+        if flat >= FLAT_GROUP_ALARM and (self.step in (5, 50, 500) or self.step == self.job.sizes.max_steps < 5):
+            log.warning(
+                "No learning signal: in %.0f%% of groups so far, all completions got the same reward. Try a reward "
+                "with partial credit, a higher rollout.temperature, or a larger algo.num_generations.",
+                100 * flat,
+            )
+
+    def evaluate_if_due(self) -> None:
+        interval = self.job.interval(self.job.recipe.train.eval_steps)
+        due = interval.is_due(self.step) or self.step == self.job.sizes.max_steps
+        if self.data.held_out and due and not self.journal.step_is_evaluated:
+            start = time.perf_counter()
+            self._seed_user_code(purpose=1)
+            samples = self.collector.answer(self.data.held_out, self.state)
+            self.journal.record_evaluation(samples, time.perf_counter() - start)
+
+    def is_save_due(self) -> bool:
+        due = self.job.interval(self.job.recipe.train.save_steps).is_due(self.step, time.monotonic() - self.saved_at)
+        return self.ranks.from_main(due) or self.step == self.job.sizes.max_steps  # the ranks' clocks differ
+
+    def save(self, save_optimizer: Callable[[Path], None]) -> None:
+        if self.step == self.saved_step:
+            return
+
+        def write(checkpoint: Path) -> None:
+            save_optimizer(checkpoint)
+            self._save_model(checkpoint)
+            self.journal.save(checkpoint)
+
+        self.checkpoints.save(self.step, write)
+        self.saved_step, self.saved_at = self.step, time.monotonic()
+        log.info("Saved checkpoint-%d.", self.step)
+
+    def save_final_model(self) -> None:
+        with self.checkpoints.publishing(FINAL) as folder:
+            self._save_model(folder)
+            if self.ranks.is_main:
+                self.tokenizer.save_pretrained(folder)
+
+    def _save_model(self, folder: Path) -> None:
+        self.control.beat()
+        if self.ranks.is_main:
+            # PEFT would otherwise ask the Hub whether the vocabulary has changed, from a node that may be offline.
+            options = {"save_embedding_layers": False} if self.job.recipe.model.lora.r else {}
+            self.policy.model.save_pretrained(folder, **options)

@@ -1,0 +1,100 @@
+"""The DeepSpeed ZeRO-2 learner: every rank has the whole model, but only its slice of gradients and optimiser."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
+from torch import Tensor
+
+from algorithms.config.job import ZERO_BUCKET, Job
+from algorithms.models.policy import Policy
+from algorithms.training import resharding
+from algorithms.training.optimizer import create_optimizer
+from algorithms.training.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+# On CPUs DeepSpeed would compile a shared-memory all-reduce at its first start, which takes a compiler and a minute
+# or two. Gloo gives the same results. There is no public switch.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def zero_config(policy: Policy, job: Job) -> dict[str, Any]:
+    bucket = min(ZERO_BUCKET, sum(weight.numel() for weight in policy.parameters() if weight.requires_grad))
+    bucket += bucket % 2
+    zero: dict[str, Any] = {"stage": 2, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+    if job.offload_optimizer:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": job.on_gpu}
+    return {
+        "zero_optimization": zero,
+        "bf16": {"enabled": job.recipe.model.precision(job.on_gpu) == "bfloat16"},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "gradient_clipping": job.recipe.train.max_grad_norm,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own needs a compiler on the node; torch's fused one does not
+    }
+
+
+class ZeroLearner:
+    def __init__(self, policy: Policy, job: Job, ranks: Ranks) -> None:
+        self.policy = policy
+        self.ranks = ranks
+        self.optimizer = create_optimizer(policy, job.recipe.train)
+        # DeepSpeed's batch arithmetic is switched off: each loss is already its share of the step's.
+        config = zero_config(policy, job) | {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
+        self.module, *_ = deepspeed.initialize(model=policy, optimizer=self.optimizer, config=config)
+        policy.eval()
+        held = sum(weight.numel() for group in self.optimizer.param_groups for weight in group["params"])
+        total = sum(weight.numel() for weight in policy.parameters() if weight.requires_grad)
+        log.info("ZeRO-2: rank %d of %d optimises %d of %d trained weights.", ranks.rank, ranks.size, held, total)
+
+    def backward(self, loss: Tensor, *, last: bool) -> None:
+        self.module.set_gradient_accumulation_boundary(last)
+        self.module.backward(loss * self.ranks.size)  # DeepSpeed takes the mean over ranks, and we want the sum
+
+    def step(self, learning_rate: float) -> float:
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self.module.step()
+        return float(self.module.get_global_grad_norm())
+
+    def save(self, checkpoint: Path) -> None:
+        self.module.save_checkpoint(
+            checkpoint, resharding.ZERO_FOLDER, save_latest=False, exclude_frozen_parameters=True
+        )
+
+    def load(self, checkpoint: Path) -> None:
+        if len(resharding.zero_shards(checkpoint)) == self.ranks.size:
+            self.module.load_checkpoint(
+                checkpoint, resharding.ZERO_FOLDER, load_module_strict=False, custom_load_fn=_load_trained_weights
+            )
+        else:
+            self._reshard(checkpoint)
+
+    def _reshard(self, checkpoint: Path) -> None:
+        # An optimiser creates its state in its first step, so take one that changes nothing.
+        weights = {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
+        self.backward(self.module([([0, 0], [0])])[0].sum() * 0, last=True)
+        self.step(0.0)
+        read = resharding.reader(checkpoint)
+        for name, weight in weights.items():
+            state = read(name, weight.shape)
+            value = state.pop(resharding.WEIGHT).to(weight.device)
+            weight.data.copy_(value)
+            safe_set_full_fp32_param(weight, value)
+            if (steps := state.pop("step", None)) is not None:
+                for shard_state in self.optimizer.state.values():
+                    shard_state["step"].fill_(steps.item())
+            for key, value in state.items():
+                safe_set_full_optimizer_state(weight, value.to(weight.device), key)
+
+
+@torch.no_grad()
+def _load_trained_weights(src: dict[str, Tensor], dst: Policy) -> None:
+    """Not load_state_dict, which trips over the constants of a quantised base whose weights were left out."""
+    for name, weight in dst.named_parameters():
+        if weight.requires_grad:
+            weight.copy_(src[name])

@@ -1,0 +1,3 @@
+defaults:
+  - /schema/grpo@_here_
+_target_: algorithms.grpo.GRPO

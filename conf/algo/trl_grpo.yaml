@@ -1,0 +1,3 @@
+defaults:
+  - grpo
+_target_: algorithms.trl_adapter.StockGRPO

@@ -1,0 +1,10 @@
+# Later entries win. The default of every key is in its dataclass; an option holds only what differs.
+defaults:
+  - schema/run@_here_
+  - hardware: auto
+  - reward: qatch  # each dataset replaces this with its own
+  - model: smol135m
+  - dataset: sql_demo
+  - algo: grpo
+  - experiment: null
+  - _self_

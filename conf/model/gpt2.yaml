@@ -1,0 +1,6 @@
+# @package _global_
+model:
+  path: openai-community/gpt2
+  lora: {r: 16}
+train:
+  learning_rate: 3e-4

@@ -1,0 +1,7 @@
+# @package _global_
+model:
+  path: meta-llama/Llama-3.1-8B-Instruct
+  lora: {r: 16}
+train:
+  learning_rate: 1e-5
+  gradient_checkpointing: true

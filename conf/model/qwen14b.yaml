@@ -1,0 +1,7 @@
+# @package _global_
+model:
+  path: Qwen/Qwen2.5-14B-Instruct
+  lora: {r: 16}
+train:
+  learning_rate: 1e-5
+  gradient_checkpointing: true

@@ -1,0 +1,7 @@
+# @package _global_
+model:
+  path: Qwen/Qwen3-0.6B
+  lora: {r: 16}
+train:
+  learning_rate: 5e-5
+  gradient_checkpointing: true

@@ -1,0 +1,6 @@
+# @package _global_
+model:
+  path: HuggingFaceTB/SmolLM2-360M-Instruct
+  lora: {r: 16}
+train:
+  learning_rate: 1e-4

@@ -1,0 +1,4 @@
+components:
+  cosine:
+    _target_: rewards.sql.reward.Cosine
+    args: {sql: "${reward.sql}"}

@@ -1,0 +1,2 @@
+# Your own function: reward=custom reward.function=file.py:name
+components: {}

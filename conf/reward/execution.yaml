@@ -1,0 +1,4 @@
+components:
+  execution:
+    _target_: rewards.sql.reward.Execution
+    args: {sql: "${reward.sql}"}

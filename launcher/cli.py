@@ -1,0 +1,107 @@
+"""The command line. It imports only the command that was asked for, so the light ones answer at once."""
+
+import argparse
+import errno
+import importlib
+import os
+import sys
+from typing import NoReturn
+
+from launcher.terminal import warn
+from rewards.support.errors import InputError, RunError, suggest
+
+COMMANDS = {
+    "plan": ("[-m] [OVERRIDES]", "Check a run and explain it. Starts nothing."),
+    "status": ("[RUN...]", "Show runs and sweeps."),
+    "logs": ("RUN", "Print a run's log, and why it failed."),
+    "cancel": ("RUN...", "Stop runs. Each saves its last finished step."),
+    "resume": ("RUN... [OVERRIDES]", "Go on with runs, on other hardware or for more steps if you like."),
+    "sync": ("RUN...", "Upload what W&B logged offline."),
+    "score": ("[OVERRIDES]", "Score a dataset's completion column without training."),
+}
+OPTIONS = {  # flags, the commands that take them ("" is launch itself), and argparse's settings
+    ("-m", "--multirun"): (("", "plan"), {"help": "sweep: a run for each combination of values"}),
+    ("--wait",): (("", "resume"), {"help": "wait for submitted jobs, and exit with their result"}),
+    ("--fresh",): (("",), {"help": "start a new run even if this one exists; the old one is kept"}),
+    ("--new-code",): (("", "resume"), {"help": "resume with today's code instead of the run's snapshot"}),
+    ("--json",): (("plan", "status", "score"), {"help": "print strict JSON and nothing else"}),
+    ("--watch",): (("status",), {"help": "refresh until no run is queued or running"}),
+    ("-f", "--follow"): (("logs",), {"help": "keep printing until the run ends"}),
+    ("--rank",): (("logs",), {"help": "whose log (default 0)", "type": int, "default": 0}),
+    ("-cd", "--config-dir"): (
+        ("", "plan", "resume", "score"),
+        {"help": "a folder of your own options", "metavar": "DIR"},
+    ),
+    ("-c", "--cfg"): (("",), {"help": "print the composed config and exit", "choices": ["job", "hydra", "all"]}),
+    ("--resolve",): (("",), {"help": "with --cfg: resolve interpolations"}),
+    ("-p", "--package"): (("",), {"help": "with --cfg: print only this part", "metavar": "KEY"}),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        flags = [flag for action in self._actions for flag in action.option_strings]
+        unknown = message.partition("unrecognized arguments: ")[2].split()
+        raise InputError(f"{self.prog}: {message}. {suggest(unknown[0], flags) if unknown else ''}".strip())
+
+
+def build_parser(command: str) -> Parser:
+    arguments, description = COMMANDS.get(command, ("[-m] [OVERRIDES]", "Plan a run, then run it here or submit it."))
+    parser = Parser(
+        f"launch {command}".strip(),
+        usage=f"%(prog)s [options] {arguments} [runs_dir=DIR]",
+        description=description,
+        add_help=bool(command),
+        allow_abbrev=False,
+    )
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    if not command:
+        parser.add_argument("-h", "--help", action="store_true", help="show this, with any overrides applied")
+        parser.add_argument("--version", action="store_true", help="print the version")
+    for flags, (commands, settings) in OPTIONS.items():
+        if command in commands:
+            parser.add_argument(*flags, **(settings if len(settings) > 1 else {**settings, "action": "store_true"}))  # type: ignore[arg-type]
+    return parser
+
+
+def run_command(argv: list[str]) -> int:
+    # The command may follow options, as in `launch --config-dir DIR plan`.
+    takes_value = {flag for flags, (_, settings) in OPTIONS.items() if len(settings) > 1 for flag in flags}
+    positions = (
+        i for i, word in enumerate(argv) if not word.startswith("-") and not (i and argv[i - 1] in takes_value)
+    )
+    first = next((i for i in positions if "=" not in argv[i] and not argv[i].startswith("~")), None)
+    command = "" if first is None else argv[first]
+    if first is not None:
+        if command not in COMMANDS:
+            raise InputError(f"{command} is neither a command nor key=value. {suggest(command, COMMANDS)}")
+        argv = argv[:first] + argv[first + 1 :]
+    args = build_parser(command).parse_intermixed_args(argv)
+    if not command:
+        command = "describe" if args.help or args.version or args.cfg else "launch"
+    code: int = importlib.import_module(f"launcher.commands.{command}").main(args)
+    return code
+
+
+def main() -> NoReturn:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        code = run_command(sys.argv[1:])
+    except (InputError, RunError) as error:
+        warn(f"error: {error}")
+        code = 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        warn("Interrupted. Jobs that were submitted go on.")
+        code = 130
+    except BrokenPipeError:  # launch status | head
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 0
+    except OSError as error:
+        hint = "Make room, or set runs_dir." if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path."
+        warn(f"error: {error}. {hint}")
+        code = 2
+    sys.exit(code)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""launch cancel."""
+
+from argparse import Namespace
+
+from launcher import scheduler
+from launcher.commands.selection import required_runs, split_words
+from launcher.runs.run import Run
+from launcher.runs.status import statuses
+from launcher.runs.store import Store
+from launcher.terminal import say
+from rewards.support.errors import RunError
+
+
+def main(args: Namespace) -> int:
+    store, names, _ = split_words(args)
+    runs = required_runs(store, names)
+    for folder in dict.fromkeys(run.folder.parent for run in runs):
+        with Store(folder).lock():
+            _cancel([Run(run.folder) for run in runs if run.folder.parent == folder])
+    return 0
+
+
+def _cancel(runs: list[Run]) -> None:
+    """Local ranks see the mark in the record. Jobs are cancelled by SLURM, and the mark keeps them from requeueing."""
+    found = statuses(runs)
+    job_ids = [status.job_id for status in found if status.busy and status.job_id]
+    try:
+        if job_ids:
+            # An id alone may by now be another job's. This fails if the queue, with our job names, cannot be read.
+            scheduler.queue({status.run.record.attempts[-1].user for status in found if status.busy})
+            scheduler.call("scancel", *job_ids)
+    except scheduler.SchedulerError as error:
+        raise RunError(f"Could not cancel: {error}. Try again on a login node.") from error
+    for status in found:
+        if status.busy and status.run.attempt:
+            status.run.attempt.cancelled = True
+            status.run.save_record()
+        say(
+            f"Run {status.run.id}: "
+            + ("cancelled" if status.busy else f"{status.state}, so there is nothing to cancel")
+        )

@@ -1,0 +1,55 @@
+"""launch --help, --cfg and --version."""
+
+import importlib.metadata
+import json
+import shutil
+import textwrap
+from argparse import Namespace
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from launcher.cli import COMMANDS, build_parser
+from launcher.config.composition import Composer
+from launcher.config.schema import GROUPS, to_plain
+from launcher.config.settings import settings_of
+from launcher.terminal import say
+from rewards.support.errors import InputError
+
+
+def main(args: Namespace) -> int:
+    if args.version:
+        say(f"rl-launch {importlib.metadata.version('rl-launch')}")
+        return 0
+    composer = Composer(args.config_dir)
+    composed = composer.compose([override.input_line or "" for override in composer.parse(args.words)])
+    if args.help:
+        say(build_parser("").format_help())
+        say("commands:")
+        for name, (arguments, description) in COMMANDS.items():
+            say(f"  launch {f'{name} {arguments}':<27}{description}")
+        say("\nconfig groups, chosen as model=qwen7b:")
+        for group in GROUPS:
+            _wrapped(f"  {group:<12}", ", ".join(composer.options(group)))
+        say("\nsettings, overridden as train.max_steps=100:")
+        for setting in settings_of(composer.finish(composed)):
+            say(f"  {setting.key}={textwrap.shorten(json.dumps(to_plain(setting.value)), 90)}")
+            _wrapped(" " * 6, setting.help + (f" One of: {', '.join(setting.choices)}." if setting.choices else ""))
+        return 0
+    keys = [key for key in composed if args.cfg == "all" or (key == "hydra") == (args.cfg == "hydra")]
+    shown = OmegaConf.masked_copy(composed, [str(key) for key in keys])
+    try:
+        if args.package not in (None, "_global_"):
+            shown = OmegaConf.select(shown, args.package, default=...)
+            if shown is ...:
+                raise InputError(f"--package {args.package} is not a key of the config.")
+            say(f"# @package {args.package}")
+        say(OmegaConf.to_yaml(shown, resolve=args.resolve).rstrip() if OmegaConf.is_config(shown) else str(shown))
+    except OmegaConfBaseException as error:
+        raise InputError(composer.explain(error)) from error
+    return 0
+
+
+def _wrapped(lead: str, text: str) -> None:
+    width = max(60, shutil.get_terminal_size().columns)
+    say(textwrap.fill(text, width, initial_indent=lead, subsequent_indent=" " * len(lead)))

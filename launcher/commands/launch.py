@@ -1,0 +1,47 @@
+"""launch, with or without -m."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from launcher.commands.plan import plan_all
+from launcher.execution.following import Follower, wait_for
+from launcher.runs.run import Run
+from launcher.runs.status import statuses
+from launcher.runs.store import Store
+from launcher.terminal import say
+from rewards.support.errors import InputError
+from rewards.support.files import digest
+
+
+def main(args: Namespace) -> int:
+    if args.resolve or args.package:
+        raise InputError("--resolve and --package go with --cfg job.")
+    planner, plans = plan_all(args)
+    from launcher.execution.dispatch import Dispatcher
+    from launcher.planning.explanation import explain
+
+    say(explain(plans) + "\n")
+    sweep = None
+    if args.multirun:
+        names = {plan.config.name for plan in plans}
+        sweep = (names.pop() if len(names) == 1 else None) or f"sweep-{digest(sorted(plan.id for plan in plans))[:6]}"
+    dispatcher = Dispatcher(
+        Store(plans[0].config.runs_dir), planner, fresh=args.fresh, new_code=args.new_code, sweep=sweep
+    )
+    return finish(*dispatcher.start(plans), wait=args.wait)
+
+
+def finish(runs: Sequence[Run], ran_here: Sequence[Run], *, wait: bool) -> int:
+    """The exit code, from the runs that this command saw to their end."""
+    from launcher.execution.summary import conclude
+
+    if wait and len(runs) == 1 and not ran_here:
+        with Follower(runs[0]) as follower:
+            ended = wait_for(runs, follower)
+    elif wait:
+        ended = wait_for(runs)
+    elif ran_here or len(runs) == 1:
+        ended = [status for status in statuses([Run(run.folder) for run in ran_here or runs]) if not status.busy]
+    else:
+        ended = []
+    return conclude(ended) if ended else 0

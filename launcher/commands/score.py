@@ -1,0 +1,87 @@
+"""launch score."""
+
+import contextlib
+import functools
+import json
+import math
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from algorithms.data.examples import Example
+from algorithms.data.prepare import open_task
+from launcher.config.composition import Composer
+from launcher.config.points import expand
+from launcher.config.schema import RunConfig
+from launcher.terminal import say, table, warn
+from rewards.rubric import Answer, Rubric, Score, text_of
+from rewards.summary import summarize
+from rewards.support.errors import InputError
+
+BATCH = 256
+
+
+def main(args: Namespace) -> int:
+    [point] = expand(Composer(args.config_dir), args.words, multirun=False)
+    config = point.config
+    with contextlib.redirect_stdout(sys.stderr):  # a user's reward may print
+        rubric = Rubric(config.reward)
+        examples = open_task(config.dataset, config.reward).read(config.dataset.path, config.dataset.split)
+        tokenizer = functools.cache(lambda: _load_tokenizer(config))
+        answers = [_answer(example, tokenizer) for example in examples]
+        scores = [s for start in range(0, len(answers), BATCH) for s in rubric.score(answers[start : start + BATCH])]
+    if args.json:
+        for score in scores:
+            print(json.dumps(_as_json(score), default=str))
+    else:
+        means = [[name, f"{value:.4f}"] for name, value in sorted(summarize(scores).items()) if "std" not in name]
+        say(table([[f"{len(scores):,} rows", "mean"], *means]))
+    broken = [
+        f"{example.source}: {score.error}" for example, score in zip(examples, scores, strict=True) if score.error
+    ]
+    if broken:
+        warn(f"error: {len(broken)} rows could not be scored. The first is {broken[0]}")
+    return int(bool(broken))
+
+
+def _answer(example: Example, tokenizer: Callable[[], Any]) -> Answer:
+    columns = dict(example.columns)
+    name = next((name for name in columns if name.strip().lower() == "completion"), None)
+    if name is None:
+        raise InputError(f"{example.source} has no completion column to score. Set dataset.path to a file that has.")
+    value = columns.pop(name)
+    try:
+        text = text_of(value) if isinstance(value, list) else "" if value is None else str(value)
+    except (LookupError, TypeError) as error:
+        raise InputError(f"{example.source}: a completion must be text, or messages with role and content.") from error
+    return Answer(example.prompt, text, _TokensOnDemand(text, tokenizer), columns)
+
+
+class _TokensOnDemand(Sequence[int]):
+    """Few rewards read completion_ids, and the rest should need neither a tokenizer nor the Hub."""
+
+    def __init__(self, text: str, tokenizer: Callable[[], Any]) -> None:
+        self.ids = functools.cache(lambda: tokenizer().encode(text, add_special_tokens=False))
+
+    def __len__(self) -> int:
+        return len(self.ids())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.ids()[index]
+
+
+def _load_tokenizer(config: RunConfig) -> Any:
+    from algorithms.models.loading import load_tokenizer
+    from launcher.planning import hub
+
+    model = config.model
+    name, revision = (model.tokenizer, "main") if model.tokenizer else (model.path, model.revision)
+    source = hub.locate("model.tokenizer", name, revision, "tokenizer_config.json")
+    return load_tokenizer(str(source.folder), model.trust_remote_code)
+
+
+def _as_json(score: Score) -> dict[str, Any]:
+    known = {name: value for name, value in (score.parts | score.metrics).items() if value is not None}
+    metrics = {name: value for name, value in known.items() if not isinstance(value, float) or math.isfinite(value)}
+    return {"reward": score.reward, "metrics": metrics} | ({"error": score.error} if score.error else {})

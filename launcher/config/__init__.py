@@ -1,0 +1,1 @@
+"""From a line of overrides to checked, typed settings."""

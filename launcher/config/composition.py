@@ -1,0 +1,173 @@
+"""Compose a config with Hydra, and turn Hydra's errors into advice."""
+
+import contextlib
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
+
+from launcher import ROOT
+from launcher.config.schema import (
+    ALGO_SCHEMAS,
+    GROUPS,
+    RunConfig,
+    algo_schema_name,
+    config_from_plain,
+    flatten,
+    to_plain,
+)
+from launcher.config.validation import validate
+from rewards.support import plugins
+from rewards.support.errors import InputError, suggest
+
+CONF = ROOT / "conf"
+_OPEN_KEYS = ("hardware.sbatch.", "train.lr_scheduler_kwargs.", "algo.args.", "reward.components.")
+
+
+def register_schemas() -> None:
+    store = ConfigStore.instance()
+    for name, schema in {"run": RunConfig, **ALGO_SCHEMAS}.items():
+        store.store(group="schema", name=name, node=schema)
+
+
+class Composer:
+    """Our `conf/`, and after it the user's `--config-dir`."""
+
+    def __init__(self, config_dir: str | None = None) -> None:
+        self.folders = [CONF, *([Path(config_dir).expanduser().absolute()] if config_dir else [])]
+        if not self.folders[-1].is_dir():
+            raise InputError(
+                f"--config-dir {config_dir} is not a folder. It should hold files like experiment/NAME.yaml."
+            )
+        register_schemas()
+
+    def options(self, group: str) -> list[str]:
+        return sorted({file.stem for folder in self.folders for file in (folder / group).glob("*.yaml")})
+
+    @contextlib.contextmanager
+    def _hydra(self) -> Iterator[Any]:
+        with hydra.initialize_config_dir(str(CONF), version_base="1.3", job_name="launch"):
+            loader = GlobalHydra.instance().config_loader()
+            for folder in self.folders[1:]:
+                loader.get_search_path().append("command-line", f"file://{folder}")
+                loader.repository.initialize_sources(loader.get_search_path())  # type: ignore[attr-defined]
+            yield loader
+
+    def parse(self, lines: Sequence[str]) -> list[Override]:
+        with self._hydra() as loader:
+            parser = OverridesParser.create(config_loader=loader)
+            return [_parse_line(parser, line) for line in lines]
+
+    def compose(self, lines: Sequence[str]) -> DictConfig:
+        """With Hydra's own node, which says which options were chosen."""
+        try:
+            with self._hydra():
+                return hydra.compose("config", list(lines), return_hydra_config=True)
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+            raise InputError(self.explain(error)) from error
+
+    def finish(self, composed: DictConfig) -> RunConfig:
+        """Resolve interpolations and paths, and check every value."""
+        try:
+            values: Any = {
+                key: OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+                if OmegaConf.is_config(node)
+                else node
+                for key, node in ((key, composed[key]) for key in composed if key != "hydra")
+            }
+        except OmegaConfBaseException as error:
+            raise InputError(self.explain(error)) from error
+        config = config_from_plain(values, algo_schema_name(OmegaConf.get_type(composed.algo)))
+        known = flatten(to_plain(config))
+        if unknown := flatten(values).keys() - known.keys():  # Hydra lets +key=value through
+            raise InputError(_unknown_key(min(unknown), list(known)))
+        validate(config)
+        _make_paths_absolute(config)
+        return config
+
+    def explain(self, error: BaseException) -> str:
+        if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+            group, _, option = error.missing_cfg_file.rpartition("/")
+            if options := self.options(group):
+                return f"{group}={option} is not an option. {suggest(option, options)}"
+        cause = error
+        while not isinstance(cause, OmegaConfBaseException) and (cause.__cause__ or cause.__context__):
+            cause = cause.__cause__ or cause.__context__ or cause
+        headline = str(error).strip().splitlines()[0]
+        place = f"{found[0]}: " if (found := re.match(r"In '[^']+'", headline)) else ""
+        if isinstance(cause, ConfigAttributeError | ConfigKeyError) or "Could not override" in headline:
+            typed = re.search(r"Could not override '([^']+)'", headline)
+            key = typed[1] if typed else str(getattr(cause, "full_key", ""))
+            if key.startswith(_OPEN_KEYS) and typed:
+                return f"{key} is not in the config. To add it, write +{key}=VALUE."
+            defaults = RunConfig(algo=ALGO_SCHEMAS["grpo"]())
+            return place + _unknown_key(key, [*flatten(to_plain(defaults)), *GROUPS])
+        if isinstance(cause, MissingMandatoryValue):
+            return f"{cause.full_key} has no value. Set it."
+        if isinstance(cause, OmegaConfBaseException):
+            subject = (
+                headline.removeprefix("Error merging override ") if "merging override" in headline else cause.full_key
+            )
+            return f"{place}{subject}: {str(cause).splitlines()[0]}."
+        if isinstance(error, yaml.YAMLError | UnicodeDecodeError):
+            return "A config file is not valid YAML in UTF-8: " + " ".join(str(error).split())
+        return " ".join(str(error).partition("Config search path")[0].split())
+
+
+def _parse_line(parser: OverridesParser, line: str) -> Override:
+    key, equals, value = line.partition("=")
+    if key.lstrip("+~").startswith(("hydra.", "hydra/")):
+        raise InputError(f"{key} would do nothing here. Use runs_dir=, hardware= and --config-dir instead.")
+    if key.removeprefix("+") in GROUPS:  # Hydra's own examples write +experiment=
+        key = key.removeprefix("+")
+    attempts = [key + equals + value]
+    if not re.match(r"""\s*(['"\[]|\w+\()""", value):  # text that only lacks quotes: données.json, or Q: {question}
+        attempts.append(f"{key}={QuotedString(value, Quote.single).with_quotes()}")
+    problems = []
+    for attempt in attempts:
+        try:
+            return parser.parse_overrides([attempt])[0]
+        except (HydraException, RecursionError) as error:
+            problems.append(str(error).splitlines()[0])
+    raise InputError(f"Cannot read the override {line:.200}: {problems[0]:.200}. Write key=value, as in Hydra.")
+
+
+def _unknown_key(key: str, known: list[str]) -> str:
+    """The nearest key, also if it was put in the wrong section or in none."""
+    leaves = {name: name.rpartition(".")[2] for name in known}
+    leaf = key.rpartition(".")[2]
+    near_leaves = [leaf] if leaf in leaves.values() else difflib.get_close_matches(leaf, leaves.values(), 1, 0.75)
+    candidates = [name for name in known if leaves[name] in near_leaves]
+    nearest = difflib.get_close_matches(key, candidates or known, n=1, cutoff=0 if candidates else 0.6)
+    return f"There is no setting {key}. " + (f"Did you mean {nearest[0]}?" if nearest else "launch --help lists them.")
+
+
+def _make_paths_absolute(config: RunConfig) -> None:
+    """A run is resumed from any folder. What does not exist is left as it is: it may be a Hub name."""
+
+    def absolute(path: Any) -> Any:
+        local = Path(path or "").expanduser()
+        return str(local.resolve()) if path and local.exists() else path
+
+    def absolute_target(target: Any) -> Any:
+        file = plugins.source_file(target or "")
+        return f"{file.resolve()}:{plugins.short_name(target)}" if file else target
+
+    config.runs_dir = str(Path(config.runs_dir).expanduser().resolve())
+    for section, names in ((config.model, ("path", "tokenizer")), (config.dataset, ("path", "eval_path", "db_root"))):
+        for name in names:
+            setattr(section, name, absolute(getattr(section, name)))
+    config.reward.function = absolute_target(config.reward.function)
+    for owner in (config.algo, config.dataset, *config.reward.components.values()):
+        owner._target_ = absolute_target(owner._target_)

@@ -1,0 +1,68 @@
+"""The `hardware` settings."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Gt
+
+from algorithms.config.intervals import parse_duration
+
+_CLOCK = re.compile(r"(?:(?P<days>\d{1,4})-)?(?P<clock>\d{1,6}(?::\d\d?){0,2})")
+
+
+@dataclass
+class HardwareConfig:
+    executor: Annotated[str, Literal["auto", "local", "slurm"]] = "auto"
+    """auto: submit where SLURM answers and this is not inside a job, else run here."""
+    nodes: Annotated[int, Ge(1)] = 1
+    """Nodes of a SLURM job."""
+    gpus_per_node: Annotated[int | None, Ge(0)] = None
+    """One rank each. null: all that are visible here, or 1 on SLURM, or none if hardware.processes is set."""
+    processes: Annotated[int | None, Ge(1)] = None
+    """Ranks per node when training on CPUs. null: 1."""
+    gpu_memory_gb: Annotated[float | None, Gt(0)] = None
+    """Memory of one GPU, from which batch sizes are derived. null: measured here, unknown on SLURM."""
+    offload_optimizer: bool = False
+    """Keep the optimiser and its float32 weights in host memory."""
+    check_memory: bool = True
+    """false: start even if the estimate says that the run does not fit."""
+    stall_timeout: str = "30m"
+    """End the run when no rank has made progress for this long."""
+    partition: str | None = None
+    """SLURM: the partition. null, here and below: the site's default."""
+    account: str | None = None
+    """SLURM: the account to charge."""
+    qos: str | None = None
+    """SLURM: the quality of service."""
+    constraint: str | None = None
+    """SLURM: features that the nodes must have."""
+    gpu_type: str | None = None
+    """SLURM: the site's name for the GPU, as in sinfo -o %G."""
+    cpus_per_task: Annotated[int, Ge(1)] = 2
+    """SLURM: CPUs per rank."""
+    memory_gb: Annotated[float | None, Gt(0)] = None
+    """SLURM: host memory per node. null: the plan's estimate and a margin."""
+    time: str = "4h"
+    """SLURM: the limit of one job, as 12h or in SLURM's syntax in quotes. A run that needs longer is requeued."""
+    signal_seconds: Annotated[int | None, Ge(1)] = None
+    """SLURM: save and requeue this long before the limit. null: derived from the checkpoint's size."""
+    max_idle_requeues: Annotated[int, Ge(0)] = 3
+    """SLURM: give up after this many requeues in a row that saved no new step."""
+    max_parallel: Annotated[int, Ge(1)] = 64
+    """SLURM: how many points of a job array run at once."""
+    setup: list[str] = field(default_factory=list)
+    """SLURM: shell lines to run first in the job, such as module load."""
+    sbatch: dict[str, Any] = field(default_factory=dict)
+    """SLURM: any other sbatch option, as +hardware.sbatch.exclusive=true. null removes one of ours."""
+
+
+def parse_minutes(text: str) -> int | None:
+    """The minutes in `12h` or in one of SLURM's forms, rounded up. None for a bare number or anything else."""
+    seconds = parse_duration(text)
+    if seconds is None and not text.isdecimal() and (match := _CLOCK.fullmatch(text)):
+        parts = [int(part) for part in match["clock"].split(":")]
+        units = (3600, 60, 1) if match["days"] or len(parts) == 3 else (60, 1)
+        seconds = int(match["days"] or 0) * 86_400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return math.ceil(seconds / 60) if seconds else None

@@ -1,0 +1,87 @@
+"""Expand a command line into its points: one, or with -m one per combination of the swept values."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hydra.core.override_parser.types import Glob, Override
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from launcher.config.composition import Composer
+from launcher.config.schema import GROUPS, RunConfig
+from rewards.support.errors import InputError
+
+MAX_POINTS = 10_000
+
+
+@dataclass
+class Point:
+    config: RunConfig
+    overrides: list[str]
+    swept: dict[str, str]  # this point's value of each key that varies
+    label: str  # its algo, model and dataset
+
+
+def expand(composer: Composer, lines: Sequence[str], *, multirun: bool) -> list[Point]:
+    parsed = composer.parse(lines)
+    axes = [_choices(composer, override, multirun) for override in parsed]
+    if math.prod(map(len, axes)) > MAX_POINTS:
+        raise InputError(f"This sweep has more than {MAX_POINTS:,} points, which is the limit. Narrow its ranges.")
+    keys = [override.key_or_group for override in parsed]
+    varying = [index for index, axis in enumerate(axes) if len(axis) > 1]
+    # Composing takes a tenth of a second. Setting a plain value in a config that exists takes far less.
+    plain = {index: _plain_values(composer, axes[index], keys) for index in varying}
+    settable = {index: values for index, values in plain.items() if values is not None}
+    composed: dict[tuple[str, ...], DictConfig] = {}
+    points = []
+    for combination in itertools.product(*axes):
+        shape = tuple(line for index, line in enumerate(combination) if index not in settable)
+        if shape not in composed:
+            composed[shape] = composer.compose(combination)
+        config = composed[shape]
+        for index, values in settable.items():
+            try:
+                OmegaConf.update(config, keys[index], values[combination[index]], merge=True)
+            except OmegaConfBaseException as error:
+                raise InputError(composer.explain(error)) from error
+        chosen = config.hydra.runtime.choices
+        swept = {keys[index]: combination[index].partition("=")[2] for index in varying}
+        label = "-".join(str(chosen[group]) for group in ("algo", "model", "dataset"))
+        points.append(Point(composer.finish(config), list(combination), swept, label))
+    return points
+
+
+def _choices(composer: Composer, override: Override, multirun: bool) -> list[str]:
+    """The override lines that this one stands for."""
+    line = override.input_line or ""
+    if not override.is_sweep_override():
+        return [line]
+    if not multirun:
+        raise InputError(f"{line} lists several values. Add -m to sweep them, or quote the value: \"key='a,b'\".")
+    if not override.is_discrete_sweep():
+        raise InputError(f"{line} is continuous. Sweep a list, range() or glob().")
+    sweep, key = override.value(), override.get_key_element()
+    if getattr(sweep, "shuffle", False) and hasattr(sweep, "range"):
+        sweep.shuffle = False  # type: ignore[union-attr]  # Hydra would list all of an endless range first
+    try:
+        found = sweep.filter(composer.options(key)) if isinstance(sweep, Glob) else override.sweep_string_iterator()
+        values = list(dict.fromkeys(itertools.islice(found, MAX_POINTS + 1)))
+    except ValueError as error:
+        raise InputError(f"Cannot sweep {line}: {error}.") from error
+    if not values:
+        raise InputError(f"{line} has no values. Check its bounds or pattern.")
+    return [f"{key}={value}" for value in values]
+
+
+def _plain_values(composer: Composer, axis: list[str], all_keys: list[str]) -> dict[str, object] | None:
+    """Each line's value, if they are all scalars for a key that no other override touches."""
+    overrides = composer.parse(axis)
+    key = overrides[0].key_or_group
+    related = [other for other in all_keys if f"{key}.".startswith(f"{other}.") and other not in GROUPS]
+    values = [override.value() for override in overrides]
+    is_group = key in GROUPS or bool(composer.options(key))
+    if is_group or len(related) > 1 or overrides[0].is_delete() or any(isinstance(v, dict | list) for v in values):
+        return None
+    return dict(zip(axis, values, strict=True))

@@ -1,0 +1,87 @@
+"""The whole config of a run, and its way to and from plain values."""
+
+import dataclasses
+import functools
+import typing
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from algorithms.config.algo import AlgoConfig, GRPOConfig
+from algorithms.config.job import Recipe
+from launcher.config.hardware import HardwareConfig
+
+T = TypeVar("T")
+
+GROUPS = ("model", "dataset", "algo", "reward", "hardware", "experiment")
+ALGO_SCHEMAS: dict[str, type[AlgoConfig]] = {"algo": AlgoConfig, "grpo": GRPOConfig}
+"""An algorithm's YAML picks its keys with `defaults: [/schema/NAME@_here_]`."""
+
+
+@dataclass
+class RunConfig(Recipe):
+    hardware: HardwareConfig = field(default_factory=HardwareConfig)
+    name: str | None = None
+    """What commands and W&B call the run, or with -m the sweep. null: made from algo, model and dataset."""
+    runs_dir: str = "runs"
+    """The folder of run folders. On a cluster, every node must see it."""
+
+
+@functools.cache
+def hints(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls, include_extras=True)
+
+
+def to_plain(value: Any) -> Any:
+    """dataclasses.asdict without its deep copies, which a sweep of a thousand points would notice."""
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: to_plain(item) for key, item in value.items()}
+    return [to_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def from_plain(cls: type[T], values: dict[str, Any]) -> T:
+    """The way back. Keys that this version does not know are left out, and absent ones take their default."""
+
+    def convert(hint: Any, value: Any) -> Any:
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+            return from_plain(hint, value)
+        origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+        if origin is dict:
+            return {key: convert(arguments[1], item) for key, item in value.items()}
+        return [convert(arguments[0], item) for item in value] if origin is list else value
+
+    return cls(**{name: convert(hint, values[name]) for name, hint in hints(cls).items() if name in values})  # type: ignore[arg-type]
+
+
+def config_from_plain(values: dict[str, Any], algo_schema: str) -> RunConfig:
+    config = from_plain(RunConfig, values)
+    config.algo = from_plain(ALGO_SCHEMAS[algo_schema], values["algo"])
+    return config
+
+
+def algo_schema_name(algo_class: Any) -> str:
+    return next(name for name, schema in ALGO_SCHEMAS.items() if schema is algo_class)
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested values by their dotted keys."""
+    flat = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+    return flat
+
+
+def value_at(config: Any, key: str) -> Any:
+    return functools.reduce(getattr, key.split("."), config)
+
+
+def with_values(config: T, changes: dict[str, Any]) -> T:
+    """A copy with these dotted keys changed."""
+    changed: Any = config
+    for key, value in changes.items():
+        head, _, rest = key.partition(".")
+        changed = dataclasses.replace(
+            changed, **{head: with_values(getattr(changed, head), {rest: value}) if rest else value}
+        )
+    return typing.cast(T, changed)

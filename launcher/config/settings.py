@@ -1,0 +1,55 @@
+"""Walk a config key by key, with each key's bounds and its line of help."""
+
+import ast
+import dataclasses
+import functools
+import inspect
+import itertools
+import typing
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from launcher.config.schema import hints
+
+
+class Setting(NamedTuple):
+    key: str
+    value: Any
+    owner: type
+    name: str
+
+    @property
+    def constraints(self) -> tuple[Any, ...]:
+        """Bounds from annotated_types, and choices as a Literal or a tuple."""
+        return getattr(hints(self.owner)[self.name], "__metadata__", ())
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        listed = (rule if isinstance(rule, tuple) else typing.get_args(rule) for rule in self.constraints)
+        return next(filter(None, listed), ())
+
+    @property
+    def help(self) -> str:
+        return _docstrings(self.owner)[self.name]
+
+
+def settings_of(config: Any, prefix: str = "") -> Iterator[Setting]:
+    for name in hints(type(config)):
+        value = getattr(config, name)
+        if dataclasses.is_dataclass(value):
+            yield from settings_of(value, f"{prefix}{name}.")
+        else:
+            yield Setting(prefix + name, value, type(config), name)
+
+
+@functools.cache
+def _docstrings(cls: type) -> dict[str, str]:
+    """The string that follows each field. Python does not keep those, so they are read from the source."""
+    found = {}
+    for base in cls.__mro__[:-1]:
+        definition = ast.parse(inspect.getsource(base)).body[0]
+        assert isinstance(definition, ast.ClassDef)
+        for first, second in itertools.pairwise(definition.body):
+            if isinstance(first, ast.AnnAssign) and isinstance(second, ast.Expr):
+                found[ast.unparse(first.target)] = ast.literal_eval(second.value)
+    return found

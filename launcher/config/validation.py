@@ -1,0 +1,87 @@
+"""Refuse settings that are out of bounds or contradict each other. Nothing here touches a model or a dataset."""
+
+import math
+import operator
+import re
+from collections.abc import Iterator
+
+from algorithms.config.intervals import Interval, parse_duration
+from launcher.config.hardware import parse_minutes
+from launcher.config.schema import RunConfig
+from launcher.config.settings import Setting, settings_of
+from rewards.support.errors import InputError, suggest
+
+_BOUNDS = {
+    "ge": (operator.ge, "at least"),
+    "gt": (operator.gt, "above"),
+    "le": (operator.le, "at most"),
+    "lt": (operator.lt, "below"),
+}
+_SBATCH_OPTIONS_WE_SET = ("array", "job-name", "output", "error", "nodes", "ntasks", "ntasks-per-node", "signal")
+MAX_COMPLETIONS_PER_STEP = 1_000_000
+
+
+def validate(config: RunConfig) -> None:
+    problems = [problem for setting in settings_of(config) for problem in _out_of_bounds(setting)]
+    problems = problems or [*_training_problems(config), *_hardware_problems(config)]
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _out_of_bounds(setting: Setting) -> Iterator[str]:
+    key, value = setting.key, setting.value
+    if isinstance(value, float) and not math.isfinite(value):
+        yield f"{key}={value} must be a finite number."
+    elif value is not None and setting.constraints:
+        if choices := setting.choices:
+            for item in value if isinstance(value, list) else [value]:
+                if item not in choices:
+                    yield f"{key}={item} is not an option. {suggest(item, choices)}"
+        for rule in setting.constraints:
+            for name, (holds, words) in _BOUNDS.items():
+                if hasattr(rule, name) and not holds(value, getattr(rule, name)):
+                    yield f"{key}={value} must be {words} {getattr(rule, name)}."
+
+
+def _training_problems(config: RunConfig) -> Iterator[str]:
+    for name in ("logging_steps", "eval_steps", "save_steps"):
+        value = getattr(config.train, name)
+        try:
+            if Interval.parse(value, 1).seconds and name != "save_steps":
+                yield f"train.{name}={value} is a time, so a resumed run would log other steps. Give steps or a share."
+        except ValueError as error:
+            yield f"train.{name}={value} is not an interval: {error}."
+    lora = config.model.lora
+    if not lora.r:
+        if config.model.quantization:
+            yield "Quantised weights cannot be trained. Set model.lora.r=16, or model.quantization=null."
+        if lora.use_dora or lora.use_rslora or lora.target_modules:
+            yield "model.lora has options set, but model.lora.r=0 trains without adapters. Set model.lora.r=16."
+    if config.completions_per_step > MAX_COMPLETIONS_PER_STEP:
+        yield (
+            f"train.prompts_per_step times algo.num_generations is {config.completions_per_step:,}, "
+            f"over the limit of {MAX_COMPLETIONS_PER_STEP:,} completions a step."
+        )
+    for name, component in config.reward.components.items():
+        if not math.isfinite(component.weight):
+            yield f"reward.components.{name}.weight={component.weight} must be a finite number."
+    if config.name is not None and not re.fullmatch(r"[^\x00-\x1f]{1,120}", config.name):
+        yield f"name={config.name!r} must be one line of 1 to 120 characters."
+
+
+def _hardware_problems(config: RunConfig) -> Iterator[str]:
+    hardware = config.hardware
+    if parse_minutes(hardware.time) is None:
+        yield (
+            f"hardware.time={hardware.time} is not a time limit. Write 12h or 90m, or SLURM's syntax in quotes: "
+            '"12:00:00". A bare number is refused, because YAML reads 12:00:00 without quotes as 43200.'
+        )
+    if not parse_duration(hardware.stall_timeout):
+        yield f"hardware.stall_timeout={hardware.stall_timeout} is not a duration. Write 30m or 2h."
+    if hardware.processes and hardware.gpus_per_node:
+        yield "hardware.processes counts CPU ranks, and each GPU has one rank. Set it or hardware.gpus_per_node, not both."
+    for option, value in hardware.sbatch.items():
+        if option.replace("_", "-") in _SBATCH_OPTIONS_WE_SET:
+            yield f"hardware.sbatch.{option} is derived from the other settings, and runs depend on it. Remove it."
+        elif isinstance(value, list | dict):
+            yield f"hardware.sbatch.{option}={value} must be one value. Put a list in quotes: \"'a,b'\"."

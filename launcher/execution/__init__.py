@@ -1,0 +1,1 @@
+"""Starting runs, here or on SLURM, and what each rank does around the trainer."""

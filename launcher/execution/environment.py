@@ -1,0 +1,74 @@
+"""How a rank's process is started and set up, the same here and on SLURM."""
+
+import os
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from launcher.runs.run import Attempt, Run
+from rewards.support.errors import RunError
+from rewards.support.files import read_json, write_json
+
+RENDEZVOUS_SECONDS = 1800  # a prologue may hold one node back for a long time
+
+QUIET_AND_QUICK = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # Generating and training want blocks of very different sizes, which would fragment the GPU's memory.
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+    # glibc would hand each large tensor back to the system, and fault its pages in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+}
+
+
+def python_command(run: Run, attempt: Attempt) -> list[str]:
+    """Python with the snapshot first on its path. -P keeps the working folder, and a rewards.py in it, off."""
+    path = os.pathsep.join(filter(None, [str(run.shared / attempt.code), os.environ.get("PYTHONPATH")]))
+    defaults = [f"{name}={value}" for name, value in QUIET_AND_QUICK.items() if name not in os.environ]
+    return ["env", f"PYTHONPATH={path}", *defaults, sys.executable, "-P"]
+
+
+def prepare_process(attempt: Attempt, rank: int, local_rank: int) -> None:
+    """Before torch is imported."""
+    os.environ |= {
+        "RANK": str(rank),
+        "WORLD_SIZE": str(attempt.ranks),
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(attempt.ranks_per_node),
+    }
+    if attempt.executor == "slurm":
+        os.environ.setdefault("OMP_NUM_THREADS", os.environ.get("SLURM_CPUS_PER_TASK", "1"))
+    elif attempt.ranks > 1:
+        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cpus // attempt.ranks)))
+    if attempt.executor == "local":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    if not attempt.on_gpu:
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+    # The default is in the home folder, where jobs on NFS trip over each other's files.
+    triton = Path(tempfile.gettempdir(), f"triton-{os.getuid()}-{local_rank}")
+    os.environ.setdefault("TRITON_CACHE_DIR", str(triton))
+
+
+def find_main_rank(run: Run, rank: int, host: str, start: str) -> None:
+    """Rank 0 picks a port that is free on its node, and leaves it in a file. `start` tells restarts apart."""
+    file = run.logs / f".address-{start}"
+    if rank == 0:
+        for old in run.logs.glob(".address-*"):
+            old.unlink(missing_ok=True)
+        with socket.socket() as probe:
+            probe.bind(("", 0))
+            write_json(file, probe.getsockname()[1])
+    deadline = time.monotonic() + RENDEZVOUS_SECONDS
+    # Listing the folder makes an NFS client forget that the file was absent.
+    while file not in list(run.logs.iterdir()) or (port := read_json(file)) is None:
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"Rank 0 never appeared in {run.logs}. runs_dir must be on a file system that all nodes share."
+            )
+        time.sleep(0.1)
+    os.environ |= {"MASTER_ADDR": host, "MASTER_PORT": str(port)}

@@ -1,0 +1,97 @@
+"""A model's shape and weight counts, from building it on the meta device, where weights take no memory."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from algorithms.config.model import ModelConfig
+from algorithms.models.loading import add_adapters
+from rewards.support.errors import InputError, describe
+
+
+@dataclass(frozen=True)
+class Architecture:
+    config: Any  # transformers' config
+    parameters: int
+    trained: int
+    largest_trained: int
+    quantizable: int  # the weights of linear layers, the output head aside
+    layers: int
+    hidden: int
+    heads: int
+    query_width: int  # heads times their size
+    key_width: int
+    mlp_width: int  # per token: the active experts' together
+    active_experts: int
+    vocabulary: int
+    context: int | None
+
+
+def known_models() -> dict[str, Any]:
+    models: dict[str, Any] = yaml.safe_load(Path(__file__).with_name("known_models.yaml").read_bytes())
+    return models
+
+
+def inspect_model(model: ModelConfig, folder: Path | None) -> Architecture:
+    """Without a folder, the shape comes from known_models.yaml."""
+    try:
+        if folder is None:
+            config = AutoConfig.for_model(**known_models()[model.path]["config"])
+        else:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+        with torch.device("meta"):
+            network = AutoModelForCausalLM.from_config(config, trust_remote_code=model.trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{model.path} brings its own code. Read it, then set model.trust_remote_code=true."
+            ) from error
+        raise InputError(f"model.path={model.path} is not a causal language model: {describe(error):.200}") from error
+    head = network.get_output_embeddings()
+    layers = {
+        name: m for name, m in network.named_modules() if type(m).__name__ in ("Linear", "Conv1D") and m is not head
+    }
+    parameters = sum(weight.numel() for weight in network.parameters())
+    if model.lora.r:
+        names = sorted({name.rpartition(".")[2] for name in layers})
+        modules = [name for name, _ in network.named_modules()] + [name for name, _ in network.named_parameters()]
+        for target in model.lora.target_modules or ():
+            if not any(f".{name}".endswith(f".{target}") for name in modules):  # PEFT is content if any one matches
+                raise InputError(f"model.lora.target_modules has {target}, but the layers are {', '.join(names)}.")
+        try:
+            with torch.device("meta"):
+                add_adapters(network, model.lora)
+        except ValueError as error:
+            raise InputError(f"model.lora cannot be applied: {describe(error):.200}") from error
+    trained = [weight.numel() for weight in network.parameters() if weight.requires_grad]
+
+    text = config.get_text_config()
+
+    def first(*names: str) -> Any:
+        found = (getattr(text, name, None) for name in names)
+        return next((max(value) if isinstance(value, list) else value for value in found if value), None)
+
+    heads = first("num_attention_heads") or 1
+    head_size = first("head_dim") or text.hidden_size // heads
+    experts = first("num_experts_per_tok") or 0
+    mlp = first(*(["moe_intermediate_size"] if experts else []), "intermediate_size", "n_inner", "ffn_dim")
+    return Architecture(
+        config=config,
+        parameters=parameters,
+        trained=sum(trained),
+        largest_trained=max(trained),
+        quantizable=sum(layer.weight.numel() for layer in layers.values()),
+        layers=text.num_hidden_layers,
+        hidden=text.hidden_size,
+        heads=heads,
+        query_width=heads * head_size,
+        key_width=(first("num_key_value_heads") or heads) * head_size,
+        mlp_width=(mlp or 4 * text.hidden_size) * max(experts, 1) + (first("shared_expert_intermediate_size") or 0),
+        active_experts=experts,
+        vocabulary=text.vocab_size,
+        context=first("max_position_embeddings"),
+    )

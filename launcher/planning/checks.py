@@ -1,0 +1,165 @@
+"""Checks of a finished plan. Each refuses what cannot run, or notes what the user should know."""
+
+import importlib.util
+import inspect
+import math
+import tempfile
+from pathlib import Path
+
+from algorithms.config.optimizers import OPTIMIZERS
+from algorithms.schedule import learning_rates
+from launcher import scheduler
+from launcher.planning.placement import GB, SLURM_ONLY, torch_has_cuda
+from launcher.planning.plan import Plan
+from rewards.support import plugins
+from rewards.support.errors import InputError, describe
+
+EXAMPLES_SHOWN = 3
+
+
+def check(plan: Plan) -> None:
+    for step in (_context, _batch, _algorithm, _schedule, _packages, _data, _hardware, _disk):
+        step(plan)
+
+
+def _context(plan: Plan) -> None:
+    work = plan.workload
+    context = work.model.context
+    if context and work.prompt + work.completion > context:
+        prompt = min(work.prompt, context // 2) if work.prompt >= context else work.prompt
+        fix = f"rollout.max_completion_length={min(work.completion, context - prompt)}"
+        fix += f" dataset.max_prompt_length={prompt}" if prompt < work.prompt else ""
+        problem = (
+            f"Prompts of up to {work.prompt} tokens and completions of {work.completion} exceed the model's "
+            f"context of {context}. Set {fix}."
+        )
+        if plan.data and plan.tokenizer_source:
+            raise InputError(problem)
+        plan.notes.warnings.append(problem)
+
+
+def _batch(plan: Plan) -> None:
+    config, ranks = plan.config, plan.placement.ranks
+    completions, prompts = config.completions_per_step, config.train.prompts_per_step
+    available = len(plan.data.splits.train) if plan.data else math.inf
+    if config.algo.runs_stock_trl:
+        if completions % ranks:
+            unit = ranks // math.gcd(ranks, config.algo.num_generations)
+            valid = " or ".join(str(n) for n in (prompts // unit * unit, (prompts // unit + 1) * unit) if n)
+            raise InputError(
+                f"TRL needs the {completions} completions of a step to divide among {ranks} ranks. "
+                f"Set train.prompts_per_step={valid}, or use algo=grpo, which takes any number."
+            )
+        if prompts > available:
+            raise InputError(f"TRL needs a step's worth of rows. Set train.prompts_per_step={available} or less.")
+    elif completions < ranks:
+        enough = math.ceil(ranks / config.algo.num_generations)
+        plan.notes.warnings.append(
+            f"{ranks - completions} of {ranks} ranks have no completion to work on. Set train.prompts_per_step={enough}."
+        )
+    if prompts > available:
+        plan.notes.warnings.append(f"A step takes {prompts} prompts, so it repeats some of the {available}.")
+
+
+def _algorithm(plan: Plan) -> None:
+    algo = plan.config.algo
+    if algo.runs_stock_trl:
+        if algo.args:
+            raise InputError("algo=trl_grpo takes no algo.args. Remove them.")
+        return
+    algorithm = plugins.load(algo._target_)
+    try:
+        inspect.signature(algorithm).bind(algo, **algo.args)
+    except TypeError as error:
+        raise InputError(f"{algo._target_} cannot be built from the algo settings and algo.args: {error}.") from error
+
+
+def _schedule(plan: Plan) -> None:
+    train, steps = plan.config.train, plan.max_steps or 1000
+    try:
+        learning_rates(train, steps)(steps - 1)
+    except Exception as error:
+        raise InputError(
+            f"train.lr_scheduler_type={train.lr_scheduler_type} cannot be built: {describe(error)}. "
+            "Add its options as +train.lr_scheduler_kwargs.NAME=VALUE."
+        ) from error
+    if train.lr_scheduler_type == "constant" and train.warmup_steps:
+        raise InputError("A constant schedule has no warm-up. Set train.lr_scheduler_type=constant_with_warmup.")
+    if train.lr_scheduler_type.startswith("constant") and train.lr_scheduler_kwargs:
+        raise InputError("A constant schedule has no options. Remove train.lr_scheduler_kwargs.")
+    if not plan.config.model.lora.r and train.learning_rate >= 1e-5 and plan.workload.model.parameters > 1e8:
+        plan.notes.warnings.append(
+            f"train.learning_rate={train.learning_rate:g} suits adapters. Training all weights usually takes about 1e-6."
+        )
+
+
+def _packages(plan: Plan) -> None:
+    config = plan.config
+    kind = OPTIMIZERS[config.train.optim]
+    if (kind.needs_bitsandbytes or config.model.quantization) and not importlib.util.find_spec("bitsandbytes"):
+        setting = "model.quantization" if config.model.quantization else f"train.optim={config.train.optim}"
+        plan.notes.blockers.append(f"{setting} needs bitsandbytes: pip install bitsandbytes")
+    if config.hardware.offload_optimizer and kind.needs_bitsandbytes and plan.placement.on_gpu:
+        raise InputError(f"train.optim={config.train.optim} cannot be offloaded. Set train.optim=adamw_torch.")
+
+
+def _data(plan: Plan) -> None:
+    if plan.data is None:
+        return
+    findings = plan.data.findings
+    for verb, rows_by_reason in (("dropped", findings.dropped), ("kept", findings.flagged)):
+        for reason, rows in rows_by_reason.items():
+            shown = "; ".join(rows[:EXAMPLES_SHOWN]) + ("; ..." if len(rows) > EXAMPLES_SHOWN else "")
+            count = f"{len(rows)} rows are" if len(rows) > 1 else "1 row is"
+            plan.notes.warnings.append(
+                f"{count} {verb} {'because' if verb == 'dropped' else 'although'} {reason} ({shown})."
+            )
+    if plan.config.train.evaluates and not plan.data.splits.held_out:
+        plan.notes.warnings.append("No rows are held out, so nothing is evaluated. Raise dataset.eval_size.")
+
+
+def _hardware(plan: Plan) -> None:
+    hardware, placement, work, notes = plan.config.hardware, plan.placement, plan.workload, plan.notes
+    if hardware.offload_optimizer and not placement.on_gpu:
+        notes.warnings.append("hardware.offload_optimizer saves nothing on CPUs.")
+    if placement.on_gpu and placement.host_bytes and work.host_bytes > placement.host_bytes:
+        problem = (
+            f"A node needs about {work.host_bytes / GB:.0f} GB of host memory and has {placement.host_bytes / GB:.0f}."
+        )
+        notes.warnings.append(f"{problem} Saving or resuming may run out.")
+    if placement.executor == "local":
+        if unused := [f"hardware.{name}" for name in SLURM_ONLY if getattr(hardware, name)]:
+            notes.warnings.append(
+                f"This run is local, so it ignores {', '.join(unused)}. To submit it, set hardware=slurm."
+            )
+        return
+    if scheduler.ping() != "up":
+        notes.blockers.append("SLURM does not answer here. Launch from a login node, or set hardware=local.")
+    if placement.gpus_per_node and not torch_has_cuda():
+        if placement.on_gpu:
+            notes.blockers.append("The installed torch has no CUDA support, and jobs use it. Install a CUDA build.")
+        else:
+            notes.warnings.append(
+                "The installed torch has no CUDA support, so the job will hold GPUs and train on CPUs. "
+                "Install a CUDA build, or set hardware.gpus_per_node=0."
+            )
+    if placement.on_gpu and placement.device_bytes is None:
+        notes.warnings.append(
+            f"Each GPU needs about {work.total / GB:.0f} GB. Set hardware.gpu_memory_gb to have that checked, "
+            "and batches sized to the card."
+        )
+    if Path(plan.config.runs_dir).is_relative_to(tempfile.gettempdir()):
+        notes.warnings.append(f"runs_dir={plan.config.runs_dir} is in a temporary folder, which nodes seldom share.")
+
+
+def _disk(plan: Plan) -> None:
+    work = plan.workload
+    shortage = f"{plan.config.runs_dir} has {plan.free_disk / GB:.1f} GB free"
+    if work.checkpoint_bytes + work.model_file_bytes > plan.free_disk:
+        plan.notes.blockers.append(
+            f"{shortage}, and one checkpoint takes {work.checkpoint_bytes / GB:.1f}. Set runs_dir."
+        )
+    elif work.disk_bytes > plan.free_disk:
+        plan.notes.warnings.append(
+            f"{shortage}, and checkpoints may take {work.disk_bytes / GB:.1f}. Lower train.save_total_limit, or set runs_dir."
+        )

@@ -1,0 +1,163 @@
+"""A plan in words, or as JSON."""
+
+import math
+import statistics
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from algorithms.data.prepare import as_plain_text
+from launcher.config.schema import to_plain
+from launcher.planning.placement import GB
+from launcher.planning.plan import Plan
+
+PROMPT_LINES = 14
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    work = plan.workload
+    return {
+        "id": plan.id,
+        "config": to_plain(plan.config),
+        "memory": {
+            "total_gb": round(work.total / GB, 4),
+            "items": {name: round(size / GB, 4) for name, size in work.items.items()},
+            "host_gb": round(work.host_bytes / GB, 4),
+        },
+        "warnings": plan.notes.warnings + plan.notes.blockers,
+        "blockers": plan.notes.blockers,
+        "deferred": plan.notes.deferred,
+        "max_steps": plan.max_steps,
+        "micro_batch_tokens": work.micro_batch_tokens,
+        "generation_batch": work.generation_batch,
+        "checkpoint_gb": round(work.checkpoint_bytes / GB, 4),
+        "slurm": plan.request and plan.request.flags,
+    }
+
+
+def explain(plans: Sequence[Plan]) -> str:
+    """The first point in full, then a line for each."""
+    first = plans[0]
+    sections = {
+        "Run": [f"{first.id}  {first.config.name or first.point.label}"],
+        "Model": _model(first),
+        "Data": _data(first),
+        "Prompt": _prompt(first),
+        "Reward": _reward(first),
+        "Batch": _batch(first),
+        "Hardware": _hardware(first),
+        "Memory": _memory(first),
+        "Disk": _disk(first),
+        "Sweep": _points(plans),
+        "Deferred": dict.fromkeys(note for plan in plans for note in plan.notes.deferred),
+        "Warning": dict.fromkeys([*(note for plan in plans for note in plan.notes.warnings), *_sweep_disk(plans)]),
+        "Not ready": dict.fromkeys(note for plan in plans for note in plan.notes.blockers),
+    }
+    blocks = {title: "\n".join(lines) for title, lines in sections.items()}
+    return "\n".join(f"{title:<10}{textwrap.indent(text, ' ' * 10)[10:]}" for title, text in blocks.items() if text)
+
+
+def _count(number: int) -> str:
+    unit, name = next(pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (0, "")) if number >= pair[0])
+    return f"{number / (unit or 1):.3g}{name}"
+
+
+def _model(plan: Plan) -> Iterator[str]:
+    settings, model = plan.config.model, plan.workload.model
+    commit = f" at {plan.source.commit[:8]}" if plan.source and plan.source.commit else ""
+    precision = ", ".join(filter(None, [settings.precision(plan.placement.on_gpu), settings.quantization]))
+    trained = f"LoRA r {settings.lora.r} trains {_count(model.trained)}" if settings.lora.r else "all trained"
+    yield f"{settings.path}{commit}"
+    yield f"{_count(model.parameters)} parameters in {precision}; {trained}"
+
+
+def _data(plan: Plan) -> Iterator[str]:
+    if plan.data is None:
+        yield f"{plan.config.dataset.path}, not read"
+        return
+    splits = plan.data.splits
+    yield f"{len(splits.train):,} prompts to train on, {len(splits.held_out):,} held out"
+    if plan.data.longest_prompt:
+        lengths = [len(example.prompt_ids) for example in splits.train]
+        yield f"prompt tokens: {min(lengths)} least, {statistics.median(lengths):.0f} median, {max(lengths)} most"
+
+
+def _prompt(plan: Plan) -> list[str]:
+    if plan.data is None:
+        return []
+    lines = (plan.data.rendered_prompt or as_plain_text(plan.data.splits.train[0].prompt)).splitlines()
+    if len(lines) > PROMPT_LINES + 5:
+        lines[PROMPT_LINES:-4] = [f"[{len(lines) - PROMPT_LINES - 4} more lines]"]
+    return [f"| {line if len(line) < 300 else line[:300] + ' [...]'}" for line in lines]
+
+
+def _reward(plan: Plan) -> Iterator[str]:
+    yield " + ".join(f"{part.weight:g} {name}" for name, part in plan.config.reward.all_components().items())
+    yield plan.reward_check or "not tried yet"
+
+
+def _batch(plan: Plan) -> Iterator[str]:
+    config, work = plan.config, plan.workload
+    prompts, iterations = config.train.prompts_per_step, config.algo.num_iterations
+    yield (
+        f"{prompts} prompts x {config.algo.num_generations} completions = {config.completions_per_step} a step, "
+        f"of up to {work.completion} tokens; {iterations} update{'s' * (iterations > 1)} a step"
+    )
+    if plan.data and plan.max_steps:
+        yield f"{plan.max_steps:,} steps, {plan.max_steps * prompts / len(plan.data.splits.train):.3g} epochs"
+    else:
+        yield f"{plan.max_steps} steps" if plan.max_steps else f"{config.train.num_train_epochs:g} epochs"
+    per_pass = max(
+        1, sum(work.tokens_of(n) <= work.micro_batch_tokens for n in range(1, work.completions_per_rank + 1))
+    )
+    passes = math.ceil(work.completions_per_rank / per_pass)
+    yield (
+        f"per rank: {work.completions_per_rank} completions, generated {min(work.generation_batch, work.completions_per_rank)} "
+        f"at a time, trained in {passes} micro-batch{'es' * (passes > 1)} of up to {work.micro_batch_tokens:,} tokens"
+    )
+    obstacle = plan.obstacle_to_sharing
+    yield f"ordinary batches, because {obstacle}" if obstacle else "each prompt runs once for all its completions"
+
+
+def _hardware(plan: Plan) -> Iterator[str]:
+    placement = plan.placement
+    ranks = (
+        f"{placement.ranks_per_node} {'GPU' if placement.on_gpu else 'CPU'} rank{'s' * (placement.ranks_per_node > 1)}"
+    )
+    where = "this machine" if plan.request is None else f"SLURM, {placement.nodes} node{'s' * (placement.nodes > 1)}"
+    yield f"{where} x {ranks}" + (", DeepSpeed ZeRO-2" if plan.workload.zero else "")
+    if plan.request:
+        yield f"sbatch {plan.request}"
+        yield from plan.request.setup
+
+
+def _memory(plan: Plan) -> Iterator[str]:
+    work, available = plan.workload, plan.placement.device_bytes
+    device = "GPU" if plan.placement.on_gpu else "process"
+    yield f"{work.total / GB:.1f} GB per {device}" + (f", of {available / GB:.0f} GB" if available else "")
+    for name, size in sorted(work.items.items(), key=lambda item: -item[1]):
+        yield f"{size / GB:7.2f}  {name}"
+    yield f"host: {work.host_bytes / GB:.1f} GB per node"
+
+
+def _disk(plan: Plan) -> Iterator[str]:
+    work = plan.workload
+    yield (
+        f"{work.checkpoint_bytes / GB:.2f} GB a checkpoint and {work.disk_bytes / GB:.2f} GB at most, "
+        f"of {plan.free_disk / GB:.0f} GB free in {plan.config.runs_dir}"
+    )
+
+
+def _points(plans: Sequence[Plan]) -> Iterator[str]:
+    if len(plans) > 1:
+        yield f"{len(plans):,} points; the first is shown above"
+        for plan in plans[:50]:
+            values = " ".join(f"{key}={value}" for key, value in plan.point.swept.items())
+            yield f"{plan.id}  {plan.workload.total / GB:5.1f} GB  {values}"
+        yield from [f"and {len(plans) - 50:,} more"] if len(plans) > 50 else []
+
+
+def _sweep_disk(plans: Sequence[Plan]) -> Iterator[str]:
+    needed = sum(plan.workload.disk_bytes for plan in plans)
+    if len(plans) > 1 and needed > plans[0].free_disk:
+        yield f"The sweep's checkpoints may take {needed / GB:.0f} GB together, which is more than is free."

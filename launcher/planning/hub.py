@@ -1,0 +1,92 @@
+"""Find a model's files, in a folder or the Hub's cache, and fetch what is missing before a job needs it.
+
+The cache is asked first. A branch therefore keeps meaning the commit that it meant when it was fetched, and
+launching again finds the same run, offline too.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+
+from rewards.support.errors import InputError, describe
+from rewards.support.files import digest, file_digest
+
+SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py"]
+VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+WEIGHTS = (("model.safetensors", "model*.safetensors"), ("pytorch_model.bin", "pytorch_model*.bin"))
+
+
+class Unavailable(InputError):
+    """The Hub cannot supply it."""
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    folder: Path
+    commit: str | None  # None for a local folder
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(any(self.folder.glob(pattern)) for pattern in VOCABULARIES)
+
+    @property
+    def has_weights(self) -> bool:
+        for single, _ in WEIGHTS:
+            index = self.folder / f"{single}.index.json"
+            shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else [single]
+            if all((self.folder / shard).exists() for shard in shards):
+                return True
+        return False
+
+    def fingerprint(self) -> str:
+        if self.commit:
+            return self.commit
+        patterns = [*SMALL_FILES, *(pattern for _, pattern in WEIGHTS)]
+        return digest({file.name: file_digest(file) for pattern in patterns for file in self.folder.glob(pattern)})
+
+
+def locate(key: str, name: str, revision: str, marker: str = "config.json") -> Source:
+    """Config and tokenizer, which are small. `key` is the setting that `name` came from."""
+    folder = Path(name)
+    if folder.is_dir():
+        if not (folder / marker).exists():
+            hint = " It holds adapters: merge them into their base first." if any(folder.glob("adapter_*")) else ""
+            raise InputError(f"{key}={name} has no {marker}. Give a folder that save_pretrained wrote.{hint}")
+        return Source(name, folder, None)
+    if folder.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1:
+        raise InputError(f"{key}={name} is not a folder. Give a folder that exists, or a Hub name such as org/model.")
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(name, marker, revision=revision)
+        if isinstance(cached, str) and Source(name, Path(cached).parent, None).has_tokenizer:
+            folder = Path(cached).parent
+        else:
+            folder = Path(huggingface_hub.hf_hub_download(name, marker, revision=revision)).parent
+            _download(name, folder.name, SMALL_FILES)
+    except Exception as error:
+        raise _unavailable(key, name, revision, error) from error
+    return Source(name, folder, folder.name)
+
+
+def fetch_weights(source: Source) -> None:
+    for _, pattern in WEIGHTS:
+        if source.commit and not source.has_weights:
+            try:
+                _download(source.name, source.commit, [pattern, "*.index.json"])
+            except Exception as error:
+                raise _unavailable("model.path", source.name, source.commit, error) from error
+    if not source.has_weights:
+        raise InputError(f"model.path={source.name} has no weights in safetensors or PyTorch format, or lacks a shard.")
+
+
+def _download(name: str, commit: str, patterns: list[str]) -> None:
+    huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"])
+
+
+def _unavailable(key: str, name: str, revision: str, error: Exception) -> Unavailable:
+    return Unavailable(
+        f"Cannot fetch {key}={name} at revision {revision} from the Hub ({describe(error):.120}). Check the name "
+        f"and the connection, run `hf auth login` if the model is gated, or set {key} to a local folder."
+    )

@@ -1,0 +1,45 @@
+# The shapes of the models that conf/model names, from their config.json, so that a preset plans without the Hub.
+# `parameters` is the published count, against which a test checks each shape.
+HuggingFaceTB/SmolLM2-135M-Instruct:
+  parameters: 134_515_008
+  config: &smol {model_type: llama, vocab_size: 49152, max_position_embeddings: 8192, tie_word_embeddings: true,
+    hidden_size: 576, intermediate_size: 1536, num_hidden_layers: 30, num_attention_heads: 9, num_key_value_heads: 3}
+HuggingFaceTB/SmolLM2-360M-Instruct:
+  parameters: 361_821_120
+  config: {<<: *smol,
+    hidden_size: 960, intermediate_size: 2560, num_hidden_layers: 32, num_attention_heads: 15, num_key_value_heads: 5}
+openai-community/gpt2:
+  parameters: 124_439_808
+  config: {model_type: gpt2}
+Qwen/Qwen2.5-0.5B-Instruct:
+  parameters: 494_032_768
+  config: &qwen {model_type: qwen2, vocab_size: 151936, max_position_embeddings: 32768, tie_word_embeddings: true,
+    hidden_size: 896, intermediate_size: 4864, num_hidden_layers: 24, num_attention_heads: 14, num_key_value_heads: 2}
+Qwen/Qwen2.5-1.5B-Instruct:
+  parameters: 1_543_714_304
+  config: {<<: *qwen, hidden_size: 1536, intermediate_size: 8960, num_hidden_layers: 28, num_attention_heads: 12}
+Qwen/Qwen2.5-3B-Instruct:
+  parameters: 3_085_938_688
+  config: {<<: *qwen, hidden_size: 2048, intermediate_size: 11008, num_hidden_layers: 36, num_attention_heads: 16}
+Qwen/Qwen2.5-7B-Instruct: &qwen7b
+  parameters: 7_615_616_512
+  config: {<<: *qwen, vocab_size: 152064, tie_word_embeddings: false,
+    hidden_size: 3584, intermediate_size: 18944, num_hidden_layers: 28, num_attention_heads: 28, num_key_value_heads: 4}
+Qwen/Qwen2.5-Coder-7B-Instruct: *qwen7b
+Qwen/Qwen2.5-14B-Instruct:
+  parameters: 14_770_033_664
+  config: {<<: *qwen, vocab_size: 152064, tie_word_embeddings: false,
+    hidden_size: 5120, intermediate_size: 13824, num_hidden_layers: 48, num_attention_heads: 40, num_key_value_heads: 8}
+Qwen/Qwen3-0.6B:
+  parameters: 596_049_920
+  config: &qwen3 {model_type: qwen3, vocab_size: 151936, max_position_embeddings: 40960, tie_word_embeddings: true,
+    head_dim: 128, num_key_value_heads: 8,
+    hidden_size: 1024, intermediate_size: 3072, num_hidden_layers: 28, num_attention_heads: 16}
+Qwen/Qwen3-8B:
+  parameters: 8_190_735_360
+  config: {<<: *qwen3, tie_word_embeddings: false,
+    hidden_size: 4096, intermediate_size: 12288, num_hidden_layers: 36, num_attention_heads: 32}
+meta-llama/Llama-3.1-8B-Instruct:
+  parameters: 8_030_261_248
+  config: {model_type: llama, vocab_size: 128256, max_position_embeddings: 131072, tie_word_embeddings: false,
+    hidden_size: 4096, intermediate_size: 14336, num_hidden_layers: 32, num_attention_heads: 32, num_key_value_heads: 8}

@@ -1,0 +1,202 @@
+"""Estimate the memory and disk that a run needs, and choose the largest batches that fit.
+
+Everything assumes the worst case: the longest prompt, and every completion at full length.
+"""
+
+import bisect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from algorithms.config.job import ZERO_BUCKET, uses_zero
+from algorithms.config.optimizers import OPTIMIZERS
+from launcher.config.schema import RunConfig
+from launcher.planning.architecture import Architecture
+from launcher.planning.placement import GB, Placement
+
+Items = dict[str, float]  # bytes by what holds them
+
+ASSUMED_BYTES = {True: 22 * GB, False: 8 * GB}  # per rank when the real figure is unknown, on a GPU or not
+USEFUL_TOKENS = {True: 16_384, False: 2_048}  # a larger micro-batch is no faster
+USABLE_SHARE = {True: 0.85, False: 0.6}  # the rest is for fragmentation, or for a laptop's other programs
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: RunConfig
+    model: Architecture
+    placement: Placement
+    prompt: int  # tokens
+    shared: bool
+
+    # ---- Sizes
+
+    @property
+    def completion(self) -> int:
+        return self.config.rollout.max_completion_length
+
+    @property
+    def completions_per_rank(self) -> int:
+        return math.ceil(self.config.completions_per_step / self.placement.ranks)
+
+    def prompts_among(self, completions: int) -> int:
+        return math.ceil(completions / self.config.algo.num_generations) if self.shared else completions
+
+    def tokens_of(self, completions: int) -> int:
+        return self.prompts_among(completions) * self.prompt + completions * self.completion
+
+    @cached_property
+    def micro_batch_tokens(self) -> int:
+        if self.config.train.micro_batch_tokens:
+            return self.config.train.micro_batch_tokens
+        whole_group = self.tokens_of(self.config.algo.num_generations) if self.shared else 0
+        useful = max(USEFUL_TOKENS[self.placement.on_gpu], whole_group, self.tokens_of(1))
+        return self._largest(self.tokens_of(1), min(useful, self.tokens_of(self.completions_per_rank)), self.training)
+
+    @cached_property
+    def generation_batch(self) -> int:
+        if self.config.algo.runs_stock_trl:
+            return self.completions_per_rank
+        # At least 16, so that held-out prompts are not answered two at a time.
+        return self.config.rollout.batch_size or self._largest(1, max(self.completions_per_rank, 16), self.generation)
+
+    def _largest(self, least: int, most: int, phase: Callable[[int], Items]) -> int:
+        on_gpu = self.placement.on_gpu
+        room = USABLE_SHARE[on_gpu] * (self.placement.device_bytes or ASSUMED_BYTES[on_gpu]) - sum(
+            self.resident.values()
+        )
+        sizes = range(least, most + 1)
+        return sizes[max(0, bisect.bisect_right(sizes, room, key=lambda size: sum(phase(size).values())) - 1)]
+
+    # ---- Device memory
+
+    @cached_property
+    def items(self) -> Items:
+        """At the peak. Generating and training take turns, so only the larger of them counts."""
+        training = self.training(max(self.micro_batch_tokens, self.tokens_of(1)))
+        phases = (self.generation(self.generation_batch), training, self.optimizer_step)
+        peak = self.resident | max(phases, key=lambda items: sum(items.values()))
+        return {name: size for name, size in peak.items() if size}
+
+    @property
+    def total(self) -> float:
+        return sum(self.items.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.total <= (self.placement.device_bytes or math.inf)
+
+    @cached_property
+    def width(self) -> int:
+        """Bytes per weight and per activation."""
+        return 2 if self.config.model.precision(self.placement.on_gpu) == "bfloat16" else 4
+
+    @cached_property
+    def zero(self) -> bool:
+        return uses_zero(self.config.model, self.placement.ranks, self.placement.on_gpu)
+
+    @property
+    def offloads(self) -> bool:
+        return self.config.hardware.offload_optimizer and self.placement.on_gpu
+
+    @property
+    def trained_per_rank(self) -> float:
+        return self.model.trained / self.placement.ranks
+
+    @property
+    def state_bytes(self) -> int:
+        return OPTIMIZERS[self.config.train.optim].state_bytes
+
+    @property
+    def weights(self) -> float:
+        model, settings = self.model, self.config.model
+        quantized_width = {None: self.width, "8bit": 1.0, "4bit": 0.5625}[settings.quantization]
+        base = (model.parameters - model.quantizable) * self.width + model.quantizable * quantized_width
+        return base + (model.trained * self.width if settings.lora.r else 0)
+
+    @cached_property
+    def resident(self) -> Items:
+        """What stays for the whole run."""
+        on_device = 0 if self.offloads else self.trained_per_rank
+        return {
+            "weights": self.weights,
+            "reference model": self.weights if self.config.algo.beta and not self.config.model.lora.r else 0,
+            "float32 master weights": 4 * on_device if self.zero else 0,
+            "optimiser state": self.state_bytes * on_device,
+            "runtime": 1.5 * GB if self.placement.on_gpu else 0.8 * GB,
+        }
+
+    @property
+    def gradients(self) -> Items:
+        return {"gradients": 0 if self.offloads else 4 * self.trained_per_rank}
+
+    @property
+    def optimizer_step(self) -> Items:
+        """ZeRO takes the gradient's norm in float64, and in float32 runs it copies the gradient to flatten it."""
+        if not self.zero or self.offloads:
+            return self.gradients
+        copies = max(
+            8 * min(self.model.largest_trained, self.trained_per_rank), (self.width == 4) * 4 * self.trained_per_rank
+        )
+        return self.gradients | {"optimiser step": copies}
+
+    def training(self, tokens: int) -> Items:
+        model, config, width = self.model, self.config, self.width
+        # What one layer keeps of each token: its norms' float32 inputs, and the inputs and outputs of its products.
+        vectors = 4 * model.hidden + 2 * model.query_width + 2 * model.key_width + 4 * model.mlp_width
+        layer = tokens * (8 * model.hidden + width * (vectors + 2 * model.active_experts * model.hidden))
+        if config.model.lora.use_dora:
+            layer *= 2
+        if self.shared:  # each completion's attention keeps its own copy of the prompt's keys and values
+            pieces = math.ceil(tokens / self.tokens_of(config.algo.num_generations))
+            completions = min(config.algo.num_generations * pieces, self.completions_per_rank)
+            layer += completions * self.prompt * 2 * model.key_width * width
+        if config.train.gradient_checkpointing:
+            activations = model.layers * tokens * model.hidden * width + 1.5 * layer
+        else:
+            activations = (model.layers + 0.5) * layer
+        # A tile of logits, the float32 gradient of the hidden states, and under full fine-tuning of the head itself.
+        head = min(tokens, 4096) * min(model.vocabulary, 32_768) * width if self.placement.on_gpu else 0
+        head += tokens * model.hidden * 8 + (0 if config.model.lora.r else model.vocabulary * model.hidden * 6)
+        buckets = 2 * 4 * min(ZERO_BUCKET, model.trained) if self.zero else 0
+        return self.gradients | {"activations": activations, "output head": head, "gradient buckets": buckets}
+
+    def generation(self, rows: int) -> Items:
+        model = self.model
+        # Held-out prompts have one completion each, so there every row has a prompt of its own.
+        prompts = rows if self.config.train.evaluates else min(rows, self.prompts_among(rows) + 1)
+        cached_tokens = prompts * self.prompt + rows * self.completion
+        prefill = (1 if self.shared else rows) * self.prompt * (3 * model.mlp_width + 4 * model.hidden) * self.width
+        scores = rows * model.heads * (self.prompt + self.completion) * 16
+        return {
+            "key-value cache": cached_tokens * model.layers * 2 * model.key_width * self.width,
+            "generation buffers": prefill + scores + rows * model.vocabulary * 32,
+        }
+
+    # ---- Host memory and disk
+
+    @property
+    def host_bytes(self) -> float:
+        """Per node."""
+        if not self.placement.on_gpu:
+            return self.total * self.placement.ranks_per_node
+        # A checkpoint passes through host memory on its way in and out.
+        rank = 4 * GB + (4 + self.state_bytes) * self.trained_per_rank + self.model_file_bytes
+        if self.offloads:
+            rank += (10 + self.state_bytes) * self.trained_per_rank
+        return rank * self.placement.ranks_per_node
+
+    @property
+    def model_file_bytes(self) -> float:
+        return self.model.trained * self.width
+
+    @property
+    def checkpoint_bytes(self) -> float:
+        """The model as transformers saves it, then the learner's weights and state."""
+        return self.model_file_bytes * (2 if self.zero else 1) + (4 + self.state_bytes) * self.model.trained
+
+    @property
+    def disk_bytes(self) -> float:
+        """An old checkpoint is only removed once the new one is whole."""
+        return (self.config.train.save_total_limit + 1) * self.checkpoint_bytes

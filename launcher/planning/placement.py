@@ -1,0 +1,93 @@
+"""Settle where a run goes, and how much memory each rank has there."""
+
+import functools
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from launcher import scheduler
+from launcher.config.hardware import HardwareConfig
+from rewards.support.errors import InputError
+
+GB = 2**30
+SLURM_ONLY = ("partition", "account", "qos", "constraint", "gpu_type", "setup", "sbatch")
+
+
+@dataclass(frozen=True)
+class Placement:
+    executor: str  # local or slurm
+    nodes: int
+    ranks_per_node: int
+    gpus_per_node: int
+    on_gpu: bool
+    device_bytes: float | None  # per rank; None if unknown
+    host_bytes: float | None  # per node
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+
+def place(hardware: HardwareConfig) -> Placement:
+    executor = hardware.executor
+    if executor == "auto":
+        # A silent controller still means a login node, where nothing may train.
+        executor = "local" if "SLURM_JOB_ID" in os.environ or scheduler.ping() == "absent" else "slurm"
+    gpus = 0 if hardware.processes else hardware.gpus_per_node
+    gpu_bytes = hardware.gpu_memory_gb and hardware.gpu_memory_gb * GB
+    if executor == "slurm":
+        gpus = 1 if gpus is None else gpus
+        host_bytes = hardware.memory_gb and hardware.memory_gb * GB
+        # A named GPU is planned for as a GPU even where torch has no CUDA. The launch is then refused.
+        on_gpu = gpus > 0 and (torch_has_cuda() or gpu_bytes is not None)
+    else:
+        found = local_gpus() if gpus != 0 else []
+        if hardware.nodes > 1:
+            raise InputError(
+                f"hardware.nodes={hardware.nodes} needs hardware=slurm. For ranks here, set hardware.processes."
+            )
+        if (gpus or 0) > len(found):
+            raise InputError(
+                f"hardware.gpus_per_node={gpus}, but torch can use {len(found)} here. Set that, or hardware=slurm."
+            )
+        gpus = len(found) if gpus is None else gpus
+        gpu_bytes, host_bytes, on_gpu = gpu_bytes or min(found, default=None), local_memory(), gpus > 0
+    ranks_per_node = gpus or hardware.processes or 1
+    device_bytes = gpu_bytes if on_gpu else host_bytes and host_bytes / ranks_per_node
+    return Placement(executor, hardware.nodes, ranks_per_node, gpus, on_gpu, device_bytes, host_bytes)
+
+
+@functools.cache
+def torch_has_cuda() -> bool:
+    import torch
+
+    return torch.backends.cuda.is_built()
+
+
+@functools.cache
+def local_gpus() -> list[float]:
+    """The bytes of each GPU that torch may use. nvidia-smi is asked, so that this process holds no CUDA context."""
+    import torch
+
+    count = torch.cuda.device_count()
+    if not count:
+        return []
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        sizes = [float(line) * 2**20 for line in subprocess.check_output(query, text=True, timeout=30).split()]
+    except (OSError, ValueError, subprocess.SubprocessError):
+        sizes = []
+    if len(set(sizes)) == 1 and "MIG-" not in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
+        return sizes[:1] * count
+    return [torch.cuda.get_device_properties(index).total_memory for index in range(count)]
+
+
+@functools.cache
+def local_memory() -> float:
+    """The total, not what is free now: batch sizes follow from it, and a resumed run should get the same ones."""
+    limit = Path("/sys/fs/cgroup/memory.max")  # a container's
+    text = limit.read_text().strip() if limit.exists() else ""
+    return min(psutil.virtual_memory().total, int(text) if text.isdecimal() else float("inf"))

@@ -1,0 +1,62 @@
+"""When a run does not fit in memory, find settings with which it would."""
+
+from collections.abc import Callable
+from typing import Any
+
+from launcher.config.schema import RunConfig, value_at, with_values
+from launcher.planning.memory import Workload
+from launcher.planning.placement import GB
+
+Changes = dict[str, Any]
+
+
+def explain_overflow(workload: Workload, estimate: Callable[[RunConfig], Workload]) -> str:
+    largest = max(workload.items, key=workload.items.__getitem__)
+    device = "GPU" if workload.placement.on_gpu else "process"
+
+    def fits(changes: Changes) -> bool:
+        return estimate(with_values(workload.config, changes)).fits
+
+    candidates = _candidates(workload)
+    working = list({next(iter(changes)): changes for changes in reversed(candidates) if fits(changes)}.values())[::-1]
+    combined: Changes = {}
+    for changes in candidates:
+        combined = combined | changes
+        if not working and fits(combined):
+            working = [combined]
+    options = [" ".join(f"{key}={_as_typed(value)}" for key, value in changes.items()) for changes in working[:4]]
+    advice = "It fits with any of:\n  " + "\n  ".join(options) if options else "Use a smaller model or larger hardware."
+    items = ", ".join(f"{name} {size / GB:.1f}" for name, size in workload.items.items())
+    return (
+        f"This run needs about {workload.total / GB:.1f} GB per {device}, which has "
+        f"{(workload.placement.device_bytes or 0) / GB:.1f} GB. The largest term is {largest} (in GB: {items}).\n"
+        f"{advice}\nTo start it anyway, set hardware.check_memory=false."
+    )
+
+
+def _candidates(workload: Workload) -> list[Changes]:
+    """Those that leave the result alone come first."""
+    config, placement = workload.config, workload.placement
+    candidates: list[Changes] = [
+        {"train.micro_batch_tokens": None},
+        {"rollout.batch_size": None},
+        {"train.gradient_checkpointing": True},
+    ]
+    if placement.on_gpu and not config.model.lora.r:
+        candidates.append({"hardware.offload_optimizer": True})
+        if placement.executor == "slurm":
+            candidates += [{"hardware.gpus_per_node": gpus} for gpus in (2, 4, 8) if gpus > placement.gpus_per_node]
+    if not placement.on_gpu and placement.ranks_per_node > 1:
+        candidates.append({"hardware.processes": 1})
+    if not config.model.lora.r:
+        candidates.append({"model.lora.r": 16})
+    if placement.on_gpu:
+        candidates.append({"model.quantization": "4bit", "model.lora.r": config.model.lora.r or 16})
+    lengths = [config.rollout.max_completion_length >> halvings for halvings in range(1, 8)]
+    candidates += [{"rollout.max_completion_length": length} for length in lengths if length >= 128]
+    needed = ({key: value for key, value in c.items() if value_at(config, key) != value} for c in candidates)
+    return [changes for changes in needed if changes]
+
+
+def _as_typed(value: Any) -> str:
+    return "null" if value is None else str(value).lower()

@@ -1,0 +1,48 @@
+"""Try the reward before the queue: on gold answers if the dataset has them, else on a stand-in."""
+
+import random
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import TrainerState
+
+from algorithms.data.examples import Example
+from rewards.config import RewardConfig
+from rewards.rubric import Answer, Rubric
+from rewards.support.errors import InputError
+
+SAMPLE = 32
+
+
+@dataclass(frozen=True)
+class RewardCheck:
+    summary: str
+    warning: str | None = None
+
+
+def check_reward(config: RewardConfig, examples: list[Example], tokenizer: Any) -> RewardCheck:
+    rubric = Rubric(config)
+    with_gold = [example for example in examples if example.gold]
+    chosen = random.Random(0).sample(with_gold, min(SAMPLE, len(with_gold))) or examples[:2]
+    texts = [example.gold or "A trial answer." for example in chosen]
+    token_ids = [tokenizer.encode(text, add_special_tokens=False) if tokenizer else [0] for text in texts]
+    answers = [Answer(e.prompt, text, ids, e.columns) for e, text, ids in zip(chosen, texts, token_ids, strict=True)]
+    scores = rubric.score(answers, TrainerState(max_steps=1))
+    for example, score in zip(chosen, scores, strict=True):
+        if score.error:
+            raise InputError(
+                f"On {example.source}, {score.error}.\nA reward is called with prompts, completions, completion_ids "
+                f"and the dataset's columns ({', '.join(example.columns) or 'none'}) as keywords, so it needs "
+                "**kwargs. It returns a number or None for each completion."
+            )
+    if not with_gold:
+        return RewardCheck("ran on a trial answer; this dataset has no gold completions")
+    rewards = [score.reward for score in scores if score.reward is not None]
+    if not rewards:
+        raise InputError(f"The reward gives no verdict on any of {len(chosen)} gold answers. Choose another reward=.")
+    wrong = [e.source for e, score in zip(chosen, scores, strict=True) if score.metrics.get("execution_accuracy") == 0]
+    warning = f"{len(wrong)} gold answers do not match themselves: {', '.join(wrong[:5])}." if wrong else None
+    if not any(rewards):
+        warning = f"All {len(chosen)} sampled gold answers get reward 0, so a right answer earns nothing."
+    return RewardCheck(f"{len(rewards)} gold answers score {statistics.fmean(rewards):.3f} on average", warning)

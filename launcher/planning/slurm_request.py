@@ -1,0 +1,114 @@
+"""What a run asks of SLURM, and whether SLURM would grant it."""
+
+import contextlib
+import math
+import os
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import submitit
+
+from launcher import scheduler
+from launcher.config.hardware import HardwareConfig, parse_minutes
+from launcher.planning.placement import GB, Placement
+from rewards.support.errors import InputError, suggest
+
+SAVE_BYTES_PER_SECOND = 100e6  # written, then read back for its checksum, on a busy shared file system
+_HOW_TO_REACH_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
+_SITE_DEFAULTS = ("account", "partition", "qos", "reservation")  # sites have users export SBATCH_ACCOUNT and so on
+
+
+@dataclass(frozen=True)
+class Request:
+    """Points with equal requests can share a job array."""
+
+    options: tuple[tuple[str, str | int | bool], ...]
+    setup: tuple[str, ...]
+    max_parallel: int
+
+    @property
+    def flags(self) -> list[str]:
+        return [f"--{name}" if value is True else f"--{name}={value}" for name, value in self.options]
+
+    def __str__(self) -> str:
+        return shlex.join(self.flags)
+
+
+def build_request(
+    hardware: HardwareConfig, placement: Placement, host_bytes: float, checkpoint_bytes: float
+) -> Request:
+    minutes = parse_minutes(hardware.time) or 0
+    if hardware.signal_seconds and hardware.signal_seconds >= 60 * minutes:
+        raise InputError(f"hardware.signal_seconds={hardware.signal_seconds} is the whole of hardware.time. Lower it.")
+    save_minutes = math.ceil(checkpoint_bytes / SAVE_BYTES_PER_SECOND / 60)
+    lead = hardware.signal_seconds or min(60 * (1 + save_minutes), 30 * minutes, 65_535)
+    gpus = ":".join(filter(None, [hardware.gpu_type, str(placement.gpus_per_node)]))
+    # Whole multiples of 4 GB, so that points of about one size still share an array.
+    memory_mb = (
+        math.ceil(hardware.memory_gb * 1024) if hardware.memory_gb else 4096 * math.ceil(1.25 * host_bytes / (4 * GB))
+    )
+    extra = {name.replace("_", "-"): value for name, value in hardware.sbatch.items()}
+    options = {name: os.environ.get(f"SBATCH_{name.upper()}") for name in _SITE_DEFAULTS} | {
+        name: value for name in ("partition", "account", "qos", "constraint") if (value := getattr(hardware, name))
+    }
+    options |= {
+        "nodes": placement.nodes,
+        "ntasks-per-node": placement.ranks_per_node,
+        "gpus-per-node": gpus if placement.gpus_per_node and not {"gres", "gpus"} & extra.keys() else None,
+        "cpus-per-task": None if "cpus-per-gpu" in extra else hardware.cpus_per_task,
+        "mem": None if {"mem-per-cpu", "mem-per-gpu"} & extra.keys() else f"{memory_mb}M",
+        "time": minutes,
+        "signal": f"USR2@{lead}",
+        "requeue": "no-requeue" not in extra,
+    } | extra
+    kept = tuple((name, value) for name, value in options.items() if value is not None and value is not False)
+    return Request(kept, tuple(hardware.setup), hardware.max_parallel)
+
+
+@contextlib.contextmanager
+def outside_any_job() -> Iterator[None]:
+    """Hide an allocation's variables, such as SLURM_MEM_PER_CPU, which a job submitted from it would inherit."""
+    needed = {name: os.environ[name] for name in _HOW_TO_REACH_SLURM if name in os.environ}
+    with submitit.helpers.clean_env():
+        os.environ.update(needed)
+        yield
+
+
+def check_request(request: Request) -> None:
+    """Many clusters accept a job that is over its partition's limits, and leave it waiting for ever."""
+    options = dict(request.options)
+    try:
+        partitions = scheduler.partitions()
+        default = [name for name, limits in partitions.items() if limits.get("Default") == "YES"]
+        names = str(options["partition"]).split(",") if "partition" in options else default
+        for name in set(names) - partitions.keys():
+            raise InputError(f"hardware.partition={name} does not exist. {suggest(name, partitions)}")
+        problems = [_over_limit(name, partitions[name], options) for name in names]
+        if problems and all(problems) and "qos" not in options:  # a QOS may lift the limits
+            raise InputError(problems[0])
+        with outside_any_job():
+            scheduler.call("sbatch", "--test-only", *request.flags, "--wrap=true")
+    except scheduler.SchedulerError as error:
+        shapes: list[str] = []
+        with contextlib.suppress(scheduler.SchedulerError):
+            shapes = scheduler.node_shapes()[:12]
+        raise InputError(
+            "\n  ".join(
+                [f"SLURM refuses this request: {error}", str(request), *(f"It has {shape}" for shape in shapes)]
+            )
+            + "\nChange hardware.partition, gpu_type, gpus_per_node, cpus_per_task or memory_gb to suit."
+        ) from error
+
+
+def _over_limit(name: str, limits: dict[str, str], options: dict[str, str | int | bool]) -> str | None:
+    max_minutes = parse_minutes(limits.get("MaxTime", ""))
+    if max_minutes and isinstance(options.get("time"), int) and int(options["time"]) > max_minutes:
+        return (
+            f"Partition {name} allows jobs of {limits['MaxTime']} at most. Set hardware.time={max_minutes}m: "
+            "a run that needs longer is requeued."
+        )
+    most = min((int(limits[key]) for key in ("MaxNodes", "TotalNodes") if limits.get(key, "").isdecimal()), default=0)
+    if most and int(options["nodes"]) > most:
+        return f"Partition {name} gives a job {most} nodes at most. Set hardware.nodes={most}."
+    return None

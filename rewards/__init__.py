@@ -1,0 +1,1 @@
+"""Scoring: completions and dataset columns in, numbers out."""

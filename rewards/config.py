@@ -1,0 +1,47 @@
+"""The `reward` settings."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Gt, Le
+
+from rewards.support.plugins import short_name
+
+
+@dataclass
+class Component:
+    _target_: str = "???"
+    """A function with TRL's reward signature, or a class of such callables: an import path or file.py:name."""
+    weight: float = 1.0
+    """Its factor in the sum."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for the function, or for the class's constructor."""
+
+
+@dataclass
+class SqlConfig:
+    match: Annotated[str, Literal["set", "multiset", "ordered"]] = "set"
+    """How execution accuracy compares rows. set is BIRD's rule."""
+    timeout_seconds: Annotated[float, Gt(0)] = 10.0
+    """A query that takes longer fails."""
+    max_rows: Annotated[int, Ge(1)] = 100_000
+    """A query that returns more rows fails."""
+    max_memory_mb: Annotated[int, Ge(8)] = 512
+    """A query that needs more memory, or whose result is larger, fails."""
+    workers: Annotated[int, Ge(1)] = 4
+    """Queries that run at once, per rank."""
+
+
+@dataclass
+class RewardConfig:
+    components: dict[str, Component] = field(default_factory=dict)
+    """The reward is the weighted sum of these. Each is logged under its name."""
+    function: str | None = None
+    """Your own reward, as file.py:name or an import path. It joins the components with weight 1."""
+    max_error_rate: Annotated[float, Ge(0), Le(1)] = 0.1
+    """The run stops when a component has crashed on more than this share of all completions so far."""
+    sql: SqlConfig = field(default_factory=SqlConfig)
+
+    def all_components(self) -> dict[str, Component]:
+        own = {short_name(self.function): Component(self.function)} if self.function else {}
+        return self.components | own

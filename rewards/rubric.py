@@ -1,0 +1,119 @@
+"""A reward as a weighted sum of components, each a function with TRL's signature.
+
+A completion ends in one of three ways, which must not be confused:
+
+- scored: a number, and a low one for a wrong answer;
+- unscorable: every component returned None, because the example allows no verdict;
+- broken: a component raised or returned NaN. That says nothing about the answer, so it gets no reward, not zero.
+"""
+
+import asyncio
+import functools
+import inspect
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rewards.config import Component, RewardConfig
+from rewards.support import plugins
+from rewards.support.errors import InputError, describe
+
+Text = str | list[dict[str, str]]
+"""Plain text, or chat messages with a role and content each."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt: Text
+    text: str
+    token_ids: Sequence[int]
+    columns: dict[str, Any]
+
+
+@dataclass
+class Score:
+    reward: float | None = None
+    parts: dict[str, float | None] = field(default_factory=dict)  # by component, before weighting
+    metrics: dict[str, Any] = field(default_factory=dict)  # what components passed to log_extra and log_metric
+    error: str | None = None
+
+
+class Rubric:
+    def __init__(self, config: RewardConfig) -> None:
+        components = config.all_components()
+        if not components:
+            raise InputError("The reward is empty. Set reward.function=file.py:name, or choose another reward=.")
+        self.weights = {name: component.weight for name, component in components.items()}
+        self.functions = {name: _build(name, component) for name, component in components.items()}
+
+    def score(self, answers: Sequence[Answer], trainer_state: Any = None) -> list[Score]:
+        scores = [Score() for _ in answers]
+        if not answers:
+            return scores
+        arguments = _trl_arguments(answers) | {"trainer_state": trainer_state}
+        for name, function in self.functions.items():
+            try:
+                values = _call(function, arguments, scores)
+            except Exception as error:
+                for score in scores:
+                    score.parts[name], score.error = None, f"reward {name} raised {describe(error)}"
+                continue
+            for score, value in zip(scores, values, strict=True):
+                if value is not None and not math.isfinite(value):
+                    value, score.error = None, f"reward {name} returned {value}"
+                score.parts[name] = value
+        for score in scores:
+            terms = [self.weights[name] * part for name, part in score.parts.items() if part is not None]
+            if terms and score.error is None:
+                score.reward = math.fsum(terms)
+        return scores
+
+
+def _build(name: str, component: Component) -> Callable[..., Any]:
+    target = plugins.load(component._target_)
+    try:
+        return target(**component.args) if inspect.isclass(target) else functools.partial(target, **component.args)
+    except Exception as error:
+        raise InputError(f"Reward {name} cannot be built from {component._target_}: {describe(error)}") from error
+
+
+def _trl_arguments(answers: Sequence[Answer]) -> dict[str, Any]:
+    names = dict.fromkeys(name for answer in answers for name in answer.columns)
+    return {name: [answer.columns.get(name) for answer in answers] for name in names} | {
+        "prompts": [answer.prompt for answer in answers],
+        "completions": [
+            answer.text if isinstance(answer.prompt, str) else [{"role": "assistant", "content": answer.text}]
+            for answer in answers
+        ],
+        "completion_ids": [answer.token_ids for answer in answers],
+    }
+
+
+def _call(function: Callable[..., Any], arguments: dict[str, Any], scores: list[Score]) -> list[float | None]:
+    """One component's values. What it logs on the way goes into `scores`."""
+    batch_metrics: dict[str, list[float]] = defaultdict(list)
+
+    def log_extra(column: str, values: Sequence[Any]) -> None:
+        for score, value in zip(scores, values, strict=True):
+            score.metrics[column] = value.tolist() if hasattr(value, "tolist") else value
+
+    def log_metric(name: str, value: float) -> None:
+        batch_metrics[name].append(float(value))
+
+    result = function(**arguments, log_extra=log_extra, log_metric=log_metric)
+    if inspect.iscoroutine(result):
+        result = asyncio.run(result)
+    if not hasattr(result, "__len__") or len(result) != len(scores):
+        raise ValueError(f"expected a list of {len(scores)} rewards, one per completion, but got {result!r:.80}")
+    for name, values in batch_metrics.items():
+        for score in scores:
+            score.metrics.setdefault(name, statistics.fmean(values))
+    return [None if value is None else float(value) for value in result]
+
+
+def text_of(completion: Text) -> str:
+    """What the model wrote, whichever of TRL's two forms the completion has."""
+    return completion if isinstance(completion, str) else completion[-1]["content"]

@@ -1,0 +1,26 @@
+"""Find the SQL in a completion."""
+
+import re
+
+_FENCE_LABEL = re.compile(r"[ \t]*(?:(?P<sql>sqlite3?|sql)\b|(?P<other>(?!select\b|with\b)[\w+-]+)[ \t]*\r?\n)?", re.I)
+
+
+def extract_sql(text: str) -> str:
+    """The last answer block, else the last SQL code fence, else the whole text. A fence in an answer is unwrapped."""
+    before_close, closed, _ = text.rpartition("</answer>")
+    if closed and "<answer>" in before_close:
+        text = before_close.rpartition("<answer>")[2].partition("</answer>")[0]
+    return _last_fence(text).strip()
+
+
+def _last_fence(text: str) -> str:
+    """The last fence labelled SQL, else the last without a label, else the text itself."""
+    labelled = bare = None
+    for block in text.split("```")[1:-1:2]:
+        label = _FENCE_LABEL.match(block)
+        assert label is not None  # every part of the pattern is optional
+        if label["sql"]:
+            labelled = block[label.end() :]
+        elif not label["other"]:
+            bare = block
+    return next(found for found in (labelled, bare, text) if found is not None)

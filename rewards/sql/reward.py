@@ -1,0 +1,102 @@
+"""The SQL rewards. They read the dataset columns `db_path` and `gold_sql`."""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rewards.config import SqlConfig
+from rewards.rubric import Text, text_of
+from rewards.sql.extraction import extract_sql
+from rewards.sql.gold import gold_results
+from rewards.sql.metrics import METRICS, compare, is_ordered
+from rewards.sql.sandbox import Query, Sandbox
+
+Metrics = dict[str, float]
+
+
+class Grader:
+    def __init__(self, config: SqlConfig) -> None:
+        self.sandbox = Sandbox(config)
+        self.match = config.match
+        # The components of one reward ask about the same batch, one after another.
+        self.grade = functools.lru_cache(maxsize=1)(self._grade)
+
+    def _grade(self, golds: tuple[Query, ...], texts: tuple[str, ...]) -> list[Metrics | None]:
+        """None where the gold query fails or returns nothing: any query that finds nothing would match it."""
+        expected = gold_results(self.sandbox, golds)
+        predictions = [Query(gold.database, extract_sql(text)) for gold, text in zip(golds, texts, strict=True)]
+        return [
+            compare(want.rows, got.rows, ordered=is_ordered(gold.sql), match=self.match)
+            | {"valid_sql": float(got.rows is not None)}
+            if want.rows
+            else None
+            for gold, want, got in zip(golds, expected, self.sandbox.run(predictions), strict=True)
+        ]
+
+
+@functools.cache
+def _shared_grader(**settings: Any) -> Grader:
+    return Grader(SqlConfig(**settings))
+
+
+@dataclass
+class SqlReward:
+    """Grades a batch and logs every metric. A subclass says which number is the reward."""
+
+    sql: dict[str, Any] | None = None  # the keys of SqlConfig
+
+    def value(self, metrics: Metrics, token_ids: Sequence[int]) -> float:
+        raise NotImplementedError
+
+    def __call__(
+        self,
+        completions: list[Text],
+        completion_ids: list[Sequence[int]],
+        db_path: list[str],
+        gold_sql: list[str],
+        log_extra: Callable[[str, list[float | None]], None],
+        **_: Any,
+    ) -> list[float | None]:
+        grader = _shared_grader(**(self.sql or {}))
+        graded = grader.grade(tuple(map(Query, db_path, gold_sql)), tuple(map(text_of, completions)))
+        for name in (*METRICS, "tuple_order", "valid_sql"):
+            log_extra(name, [metrics.get(name) if metrics else None for metrics in graded])
+        return [
+            self.value(metrics, ids) if metrics else None for metrics, ids in zip(graded, completion_ids, strict=True)
+        ]
+
+
+class Qatch(SqlReward):
+    """Partial credit, so that a group of wrong answers still has better and worse ones to learn from."""
+
+    def value(self, metrics: Metrics, token_ids: Sequence[int]) -> float:
+        return statistics.fmean(metrics[name] for name in ("cell_precision", "cell_recall", "tuple_cardinality"))
+
+
+class Execution(SqlReward):
+    def value(self, metrics: Metrics, token_ids: Sequence[int]) -> float:
+        return metrics["execution_accuracy"]
+
+
+@dataclass
+class Cosine(SqlReward):
+    """A value that falls along half a cosine as the completion grows to `max_len` tokens.
+
+    The names and defaults are Think2SQL's. A right answer goes from `max_value_correct` to `min_value_correct`,
+    and a wrong one, the other way round, from `min_value_wrong` to `max_value_wrong`.
+    """
+
+    max_len: int = 1000
+    min_value_correct: float = 0.5
+    max_value_correct: float = 1.0
+    min_value_wrong: float = 0.0
+    max_value_wrong: float = -0.5
+
+    def value(self, metrics: Metrics, token_ids: Sequence[int]) -> float:
+        shortness = (1 + math.cos(math.pi * min(len(token_ids), self.max_len) / self.max_len)) / 2
+        if metrics["execution_accuracy"]:
+            return self.min_value_correct + (self.max_value_correct - self.min_value_correct) * shortness
+        return self.max_value_wrong + (self.min_value_wrong - self.max_value_wrong) * shortness

@@ -1,0 +1,67 @@
+"""Files that several processes and hosts share: atomic writes, content digests and the user's cache."""
+
+import contextlib
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch file that takes the place of `path` when the block ends, so no reader sees half a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    """The value in a file that we wrote, or None if the file is absent or was cut short."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def cache_dir() -> Path:
+    """Where results are kept between runs."""
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("RL_LAUNCH_CACHE") or Path(base) / "rl-launch").absolute()
+
+
+def remember(path: Path, value: Any) -> None:
+    """Add to the cache if it can be written: compute nodes often mount the home folder read-only."""
+    with contextlib.suppress(OSError):
+        write_text(path, json.dumps(value))
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    """A digest of a file's content. Databases and weights are large, so it is cached until the file changes."""
+    stat = path.stat()
+    entry = cache_dir() / "digests" / digest([path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    known: str | None = read_json(entry)
+    if known is None:
+        with path.open("rb") as file:
+            known = hashlib.file_digest(file, "sha256").hexdigest()
+        remember(entry, known)
+    return known

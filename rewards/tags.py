@@ -1,0 +1,21 @@
+"""Rewards for reasoning inside think tags and then answering inside answer tags."""
+
+import re
+from typing import Any
+
+from rewards.rubric import Text, text_of
+
+TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+# The atomic group keeps the search linear on a completion that repeats the tags thousands of times.
+_LAYOUT = re.compile(r"<think>\n(?>.*?\n</think>\s*?\n<answer>\n).*?\n</answer>[ \t]*(?:\n|\Z)", re.DOTALL)
+
+
+def format_reward(completions: list[Text], **_: Any) -> list[float]:
+    """1 if the text starts with a think block and then an answer block, each tag on a line of its own."""
+    return [float(_LAYOUT.match(text_of(completion)) is not None) for completion in completions]
+
+
+def tag_count_reward(completions: list[Text], **_: Any) -> list[float]:
+    """0.25 for each of the four tags that occurs exactly once, on a line of its own."""
+    texts = [text_of(completion) for completion in completions]
+    return [sum(text.count(tag) == 1 and tag in text.split("\n") for tag in TAGS) / len(TAGS) for text in texts]
