@@ -2,10 +2,10 @@
 
 from algorithms.algorithm import Algorithm
 from algorithms.config.job import Job
+from algorithms.control import Control, Stopped
 from algorithms.data.order import prompts_of_step
 from algorithms.rollout.samples import rewards_by_group
 from algorithms.schedule import learning_rates
-from algorithms.training.control import Control, Stopped
 from algorithms.training.learner import create_learner
 from algorithms.training.ranks import Ranks
 from algorithms.training.session import Session

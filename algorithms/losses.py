@@ -37,7 +37,7 @@ class Loss:
 
 
 def probability_ratio(tokens: Tokens, level: str = "token") -> Tensor:
-    """How much likelier the policy has made each token since sampling it, or (GSPO) a completion's tokens on average."""
+    """How much likelier each token is now than when it was sampled, or (GSPO) a completion's tokens on average."""
     log_ratio = tokens.logprobs - tokens.old_logprobs
     if level == "sequence":
         log_ratio = _mean_per_completion(log_ratio, tokens.mask)

@@ -17,9 +17,10 @@ from transformers import PrinterCallback, TrainerCallback
 
 from algorithms.config.algo import GRPOConfig
 from algorithms.config.job import Job
+from algorithms.control import Control, Stopped
 from algorithms.grpo import GRPO
+from algorithms.models.loading import switch_dropout_off
 from algorithms.rollout.samples import Sample, rewards_by_group
-from algorithms.training.control import Control, Stopped
 from algorithms.training.metrics import Metrics, Stopwatch, average
 from algorithms.training.ranks import Ranks
 from algorithms.training.session import Session
@@ -132,7 +133,7 @@ class Bridge(TrainerCallback):
         self.logs.clear()
         try:
             self._evaluate()
-            session.control.stop_if_any_rank_is_asked(session.ranks)
+            session.control.stop_if_any_rank_is_asked(session.ranks.gather)
         except Stopped:
             self.stopping = True
         control.should_save = session.is_save_due() or self.stopping
@@ -149,9 +150,8 @@ class Bridge(TrainerCallback):
 
     def _evaluate(self) -> None:
         model = self.session.policy.model
-        was_training = model.training
-        model.eval()
+        switch_dropout_off(model)
         with torch.random.fork_rng():  # TRL samples from the global generator, and saves its state
             self.session.evaluate_if_due()
-        model.train(was_training)
+        model.train()
         self.watch = Stopwatch(self.session.ranks.device)

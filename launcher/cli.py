@@ -5,7 +5,7 @@ import errno
 import importlib
 import os
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from launcher.terminal import warn
 from rewards.support.errors import InputError, RunError, suggest
@@ -19,7 +19,8 @@ COMMANDS = {
     "sync": ("RUN...", "Upload what W&B logged offline."),
     "score": ("[OVERRIDES]", "Score a dataset's completion column without training."),
 }
-OPTIONS = {  # flags, the commands that take them ("" is launch itself), and argparse's settings
+# By flags: the commands that take the option ("" is launch itself), and argparse's settings. Help alone is a switch.
+OPTIONS: dict[tuple[str, ...], tuple[tuple[str, ...], dict[str, Any]]] = {
     ("-m", "--multirun"): (("", "plan"), {"help": "sweep: a run for each combination of values"}),
     ("--wait",): (("", "resume"), {"help": "wait for submitted jobs, and exit with their result"}),
     ("--fresh",): (("",), {"help": "start a new run even if this one exists; the old one is kept"}),
@@ -60,7 +61,7 @@ def build_parser(command: str) -> Parser:
         parser.add_argument("--version", action="store_true", help="print the version")
     for flags, (commands, settings) in OPTIONS.items():
         if command in commands:
-            parser.add_argument(*flags, **(settings if len(settings) > 1 else {**settings, "action": "store_true"}))  # type: ignore[arg-type]
+            parser.add_argument(*flags, **(settings if len(settings) > 1 else settings | {"action": "store_true"}))
     return parser
 
 
@@ -83,10 +84,10 @@ def run_command(argv: list[str]) -> int:
     return code
 
 
-def main() -> NoReturn:
+def main(argv: list[str] | None = None) -> NoReturn:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        code = run_command(sys.argv[1:])
+        code = run_command(sys.argv[1:] if argv is None else argv)
     except (InputError, RunError) as error:
         warn(f"error: {error}")
         code = 2 if isinstance(error, InputError) else 1

@@ -71,7 +71,7 @@ def queue(users: Iterable[str]) -> dict[JobKey, JobState]:
         f"--user={','.join(users)}",
         "--format=%F|%K|%T|%r|%j",
     )
-    jobs = {}
+    jobs: dict[JobKey, JobState] = {}
     for job, index, state, reason, name in (
         line.split("|", 4) for line in listing.splitlines() if line.count("|") >= 4
     ):
@@ -91,7 +91,7 @@ def history(job_ids: Iterable[str]) -> dict[JobKey, JobState]:
         )
     except SchedulerError:
         return {}
-    jobs = {}
+    jobs: dict[JobKey, JobState] = {}
     for job_id, state, name in (line.split("|", 2) for line in listing.splitlines() if line.count("|") >= 2):
         state = state.partition(" ")[0]  # CANCELLED by 1000
         if state in ENDED:

@@ -73,9 +73,10 @@ class Rubric:
 
 
 def _build(name: str, component: Component) -> Callable[..., Any]:
-    target = plugins.load(component._target_)
+    target: Any = plugins.load(component._target_)
+    is_class = inspect.isclass(target)
     try:
-        return target(**component.args) if inspect.isclass(target) else functools.partial(target, **component.args)
+        return target(**component.args) if is_class else functools.partial(target, **component.args)
     except Exception as error:
         raise InputError(f"Reward {name} cannot be built from {component._target_}: {describe(error)}") from error
 

@@ -37,6 +37,11 @@ def vocabulary_tile(device: torch.device) -> int:
     return 32_768 if device.type == "cuda" else 1_024
 
 
+def memory_metrics(device: torch.device) -> dict[str, float]:
+    """The most that tensors have taken of a GPU so far, to hold against the plan's estimate."""
+    return {"peak_memory_gb": torch.cuda.max_memory_allocated(device) / 2**30} if device.type == "cuda" else {}
+
+
 def wait_for(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

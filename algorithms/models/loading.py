@@ -23,7 +23,6 @@ def load_tokenizer(folder: str, trust_remote_code: bool) -> Any:
 
 
 def load_base_model(config: ModelConfig, files: ModelFiles, device: torch.device) -> Any:
-    """The model stays in eval mode for good: with dropout, two passes over one completion would disagree."""
     dtype = getattr(torch, config.precision(on_gpu=device.type == "cuda"))
     options: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
     if getattr(AutoConfig.from_pretrained(files.weights, **options).get_text_config(), "attn_logit_softcapping", None):
@@ -34,7 +33,17 @@ def load_base_model(config: ModelConfig, files: ModelFiles, device: torch.device
         )
     elif config.quantization == "8bit":
         options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
-    return AutoModelForCausalLM.from_pretrained(files.weights, dtype=dtype, device_map={"": device}, **options).eval()
+    return AutoModelForCausalLM.from_pretrained(files.weights, dtype=dtype, device_map={"": device}, **options)
+
+
+def switch_dropout_off(model: Any) -> Any:
+    """For good: with dropout, two passes over one completion would disagree."""
+    model.eval()
+    for module in model.modules():
+        # On CPUs, a 4-bit layer in eval mode moves to a kernel that silently passes no gradient back.
+        if type(module).__module__.startswith("bitsandbytes."):
+            module.train()
+    return model
 
 
 def load_trainable_model(config: ModelConfig, files: ModelFiles, device: torch.device, seed: int) -> Any:
@@ -42,7 +51,7 @@ def load_trainable_model(config: ModelConfig, files: ModelFiles, device: torch.d
     if not config.lora.r:
         return model
     torch.manual_seed(seed)
-    model = add_adapters(model, config.lora)
+    model = switch_dropout_off(add_adapters(model, config.lora))
     # Saved adapters then name their base by its Hub name and commit, not by a folder in one user's cache.
     saved = model.peft_config["default"]
     saved.base_model_name_or_path, saved.revision = config.path, files.commit

@@ -45,11 +45,16 @@ class Policy(nn.Module):
 
     def forward(self, pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
         """Log-probability and entropy at each completion token, both [completions, longest] and padded with 0."""
-        hidden = self._shared_states(pairs) if self.shares_prefix else self._ordinary_states(pairs)
-        targets = self.tensor([token for pair in pairs for token in pair.completion])
-        lengths = [len(pair.completion) for pair in pairs]
+        # A confident policy writes the same completion many times over. Those run once too.
+        numbers: dict[Pair, int] = {}
+        rows = self.tensor([numbers.setdefault(Pair(*map(tuple, pair)), len(numbers)) for pair in pairs])
+        distinct = list(numbers)
+        hidden = self._shared_states(distinct) if self.shares_prefix else self._ordinary_states(distinct)
+        targets = self.tensor([token for pair in distinct for token in pair.completion])
+        lengths = [len(pair.completion) for pair in distinct]
         logprobs, entropy = (pad_sequence(x.split(lengths), batch_first=True) for x in self._head(hidden, targets))
-        return logprobs, entropy
+        # Not logprobs[rows], whose backward pass adds in an order that varies from run to run.
+        return logprobs.index_select(0, rows), entropy.index_select(0, rows)
 
     def _shared_states(self, pairs: Sequence[Pair]) -> Tensor:
         """The hidden state before each completion token, [tokens, hidden]. Neighbours with one prompt share it."""

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from algorithms.control import Control, Stopped
 from algorithms.data.examples import Example
 from algorithms.rollout.engine import Engine
 from algorithms.rollout.samples import Sample
 from algorithms.rollout.sampling import Request
-from algorithms.training.control import Control, Stopped
 from algorithms.training.metrics import Stopwatch
 from algorithms.training.ranks import Ranks
 from rewards.rubric import Answer, Rubric
@@ -45,7 +45,7 @@ class Collector:
         except Stopped:
             results = []  # the other ranks hear of it on the next line
         with watch.phase("wait"):
-            self.control.stop_if_any_rank_is_asked(self.ranks)
+            self.control.stop_if_any_rank_is_asked(self.ranks.gather)
             return self.gather([example for example, _ in work], results)
 
     def score(self, examples: Sequence[Example], tokens: Sequence[list[int]], state: Any) -> list[tuple[Any, ...]]:

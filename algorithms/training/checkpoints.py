@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from algorithms.control import Control
 from algorithms.run_folder import MANIFEST, checkpoints_in
-from algorithms.training.control import Control
 from algorithms.training.ranks import Ranks
 from rewards.support.errors import RunError, describe
 from rewards.support.files import read_json, write_json

@@ -33,7 +33,7 @@ class Learner(Protocol):
 def create_learner(policy: Policy, job: Job, ranks: Ranks) -> Learner:
     if not job.uses_zero(ranks.size):
         return PlainLearner(policy, job)
-    from algorithms.training.zero import ZeroLearner  # a laptop run never pays for importing DeepSpeed
+    from algorithms.training.zero import ZeroLearner
 
     return ZeroLearner(policy, job, ranks)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from algorithms.models.device import wait_for
+from algorithms.models.device import memory_metrics, wait_for
 from algorithms.rollout.samples import Sample
 from rewards.summary import summarize
 
@@ -30,7 +30,7 @@ class Stopwatch:
         self.phases[f"time/{name}"] += time.perf_counter() - start
 
     def metrics(self) -> Metrics:
-        return {"step_time": time.perf_counter() - self.started, **self.phases}
+        return {"step_time": time.perf_counter() - self.started, **self.phases, **memory_metrics(self.device)}
 
 
 def sample_metrics(samples: Sequence[Sample]) -> Metrics:

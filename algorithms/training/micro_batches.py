@@ -24,11 +24,8 @@ def _fill(pairs: Sequence[Pair], indices: Sequence[int], max_tokens: int, shared
     batches: list[list[int]] = []
     for _, members in itertools.groupby(indices, key=lambda index: pairs[index].prompt):
         group = list(members)
-        if fits(group):  # then keep it whole: each piece of a split group runs the prompt again
-            pieces = [group]
-        else:
-            pieces = [[index] for index in group]
-        for piece in pieces:
+        # A group that fits stays whole, because each piece of a split group runs the prompt again.
+        for piece in [group] if fits(group) else [[index] for index in group]:
             if batches and fits(batches[-1] + piece):
                 batches[-1] += piece
             else:

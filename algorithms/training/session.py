@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from algorithms.config.job import Job
+from algorithms.control import Control, Stopped
 from algorithms.data.examples import Splits
 from algorithms.models.loading import load_tokenizer, load_trainable_model, recompute_layers_in_backward, stop_token_ids
 from algorithms.models.policy import Policy
@@ -20,7 +21,6 @@ from algorithms.rollout.engine import Engine
 from algorithms.rollout.samples import Sample
 from algorithms.run_folder import FINAL
 from algorithms.training.checkpoints import Checkpoints
-from algorithms.training.control import Control, Stopped
 from algorithms.training.journal import Journal
 from algorithms.training.metrics import Metrics, Stopwatch
 from algorithms.training.ranks import Ranks
@@ -107,7 +107,7 @@ class Session:
         rate = (self.journal.tally.grader_errors + len(errors)) / ((self.step + 1) * len(samples))
         if rate > limit:
             raise RunError(
-                f"{errors[0]}. The reward has failed on {rate:.0%} of completions, over reward.max_error_rate={limit:g}."
+                f"{errors[0]}. It has failed on {rate:.0%} of completions, over reward.max_error_rate={limit:g}."
             )
         log.warning("%d of %d completions have no reward: %s", len(errors), len(samples), errors[0])
 

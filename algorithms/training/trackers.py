@@ -79,7 +79,7 @@ def _start_wandb(job: Job) -> Any:
     mode = os.environ.get("WANDB_MODE", "online")
     if mode == "online" and has_wandb_login():
         try:
-            return wandb.init(mode=mode, **options)
+            return wandb.init(mode="online", **options)
         except wandb.Error as error:
             log.warning("W&B cannot be reached (%s).", describe(error))
     if mode == "disabled":

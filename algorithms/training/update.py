@@ -10,11 +10,11 @@ from torch import Tensor
 
 from algorithms.algorithm import Algorithm
 from algorithms.config.job import Job
+from algorithms.control import Control
 from algorithms.losses import Tokens, Totals
 from algorithms.models.loading import load_base_model
 from algorithms.models.policy import Pair, Policy
 from algorithms.rollout.samples import Sample
-from algorithms.training.control import Control
 from algorithms.training.learner import Learner
 from algorithms.training.metrics import Metrics, Stopwatch, average, token_metrics
 from algorithms.training.micro_batches import micro_batches
@@ -74,7 +74,7 @@ class Updater:
         if self.reference is not None:
             with watch.phase("reference"), torch.no_grad():
                 for batch in batches:
-                    self.control.stop_if_any_rank_is_asked(self.ranks)
+                    self.control.stop_if_any_rank_is_asked(self.ranks.gather)
                     batch.ref_logprobs = self.reference(batch.pairs)
         with watch.phase("update"):
             logs = [self._descend(batches, totals, learning_rate) for _ in range(recipe.algo.num_iterations)]
@@ -98,7 +98,7 @@ class Updater:
         for batch in batches:
             self.control.beat()
             if batch.old_logprobs is None:  # until the weights change, the step can still be dropped
-                self.control.stop_if_any_rank_is_asked(self.ranks)
+                self.control.stop_if_any_rank_is_asked(self.ranks.gather)
             logprobs, entropy = self.learner.module(batch.pairs)
             if batch.old_logprobs is None:  # the first pass is under the policy that sampled, so it serves twice
                 batch.old_logprobs = logprobs.detach()

@@ -34,7 +34,7 @@ def zero_config(policy: Policy, job: Job) -> dict[str, Any]:
         "data_types": {"grad_accum_dtype": "fp32"},
         "gradient_clipping": job.recipe.train.max_grad_norm,
         "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own needs a compiler on the node; torch's fused one does not
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's own CPU Adam needs a compiler on the node
     }
 
 
@@ -46,7 +46,6 @@ class ZeroLearner:
         # DeepSpeed's batch arithmetic is switched off: each loss is already its share of the step's.
         config = zero_config(policy, job) | {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
         self.module, *_ = deepspeed.initialize(model=policy, optimizer=self.optimizer, config=config)
-        policy.eval()
         held = sum(weight.numel() for group in self.optimizer.param_groups for weight in group["params"])
         total = sum(weight.numel() for weight in policy.parameters() if weight.requires_grad)
         log.info("ZeRO-2: rank %d of %d optimises %d of %d trained weights.", ranks.rank, ranks.size, held, total)

@@ -7,6 +7,9 @@ dataset:
   system_prompt: Answer with one SQL query.
   prompt_template: "{schema}\n{question}"
 rollout:
-  max_completion_length: 24
+  max_completion_length: 20
+  temperature: 0.8  # at 1, right answers are rare enough that some seeds settle for partial credit
 train:
-  prompts_per_step: 4
+  prompts_per_step: 2
+  num_train_epochs: 0.5
+  eval_steps: 50%

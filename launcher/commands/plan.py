@@ -23,7 +23,8 @@ def plan_all(args: Namespace) -> tuple["Planner", list["Plan"]]:
         raise InputError("A sweep has one runs_dir. Give it one value.")
     from launcher.planning.planner import Planner  # torch: only once the overrides are known to be right
 
-    planner, plans = Planner(), {}
+    planner = Planner()
+    plans: dict[str, Plan] = {}
     with contextlib.redirect_stdout(sys.stderr):  # a user's reward may print
         for point in points:
             try:

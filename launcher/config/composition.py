@@ -169,5 +169,6 @@ def _make_paths_absolute(config: RunConfig) -> None:
         for name in names:
             setattr(section, name, absolute(getattr(section, name)))
     config.reward.function = absolute_target(config.reward.function)
-    for owner in (config.algo, config.dataset, *config.reward.components.values()):
+    owners: list[Any] = [config.algo, config.dataset, *config.reward.components.values()]
+    for owner in owners:
         owner._target_ = absolute_target(owner._target_)

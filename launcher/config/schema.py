@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -26,9 +27,7 @@ class RunConfig(Recipe):
     """The folder of run folders. On a cluster, every node must see it."""
 
 
-@functools.cache
-def hints(cls: type) -> dict[str, Any]:
-    return typing.get_type_hints(cls, include_extras=True)
+hints: Callable[[Any], dict[str, Any]] = functools.cache(functools.partial(typing.get_type_hints, include_extras=True))
 
 
 def to_plain(value: Any) -> Any:
@@ -51,7 +50,7 @@ def from_plain(cls: type[T], values: dict[str, Any]) -> T:
             return {key: convert(arguments[1], item) for key, item in value.items()}
         return [convert(arguments[0], item) for item in value] if origin is list else value
 
-    return cls(**{name: convert(hint, values[name]) for name, hint in hints(cls).items() if name in values})  # type: ignore[arg-type]
+    return cls(**{name: convert(hint, values[name]) for name, hint in hints(cls).items() if name in values})
 
 
 def config_from_plain(values: dict[str, Any], algo_schema: str) -> RunConfig:
@@ -66,7 +65,7 @@ def algo_schema_name(algo_class: Any) -> str:
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested values by their dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
     return flat

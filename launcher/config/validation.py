@@ -79,7 +79,7 @@ def _hardware_problems(config: RunConfig) -> Iterator[str]:
     if not parse_duration(hardware.stall_timeout):
         yield f"hardware.stall_timeout={hardware.stall_timeout} is not a duration. Write 30m or 2h."
     if hardware.processes and hardware.gpus_per_node:
-        yield "hardware.processes counts CPU ranks, and each GPU has one rank. Set it or hardware.gpus_per_node, not both."
+        yield "hardware.processes counts CPU ranks; a GPU has one rank. Set it or hardware.gpus_per_node, not both."
     for option, value in hardware.sbatch.items():
         if option.replace("_", "-") in _SBATCH_OPTIONS_WE_SET:
             yield f"hardware.sbatch.{option} is derived from the other settings, and runs depend on it. Remove it."

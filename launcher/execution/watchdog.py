@@ -12,7 +12,7 @@ import time
 from dataclasses import dataclass
 from typing import NoReturn
 
-from algorithms.training.control import Control
+from algorithms.control import Control
 from launcher.runs.run import Attempt, Run
 from launcher.terminal import duration
 from rewards.support.errors import InputError
@@ -44,9 +44,9 @@ class Watchdog:
                 elif (latest := heartbeat.read_text()) != seen:
                     seen, moved_at = latest, time.monotonic()
                 if is_local and os.getppid() != parent:
-                    self.control.ask_to_stop("its launch command ended")
+                    self.control.ask_to_stop("the end of its launch command")
                 if is_local and Run(self.run.folder).record.attempts[self.attempt.number - 1].cancelled:
-                    self.control.ask_to_stop("cancelled")
+                    self.control.ask_to_stop("launch cancel")
             if time.monotonic() - moved_at > self.patience:
                 self._give_up()
             before = time.monotonic()

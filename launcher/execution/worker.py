@@ -14,8 +14,8 @@ from typing import NoReturn
 
 from algorithms.config.intervals import parse_duration
 from algorithms.config.job import Job, uses_zero
+from algorithms.control import Control, Stopped
 from algorithms.run_folder import saved_step
-from algorithms.training.control import Control, Stopped
 from launcher import scheduler
 from launcher.config.schema import RunConfig, to_plain
 from launcher.execution import environment

@@ -55,7 +55,7 @@ def _batch(plan: Plan) -> None:
     elif completions < ranks:
         enough = math.ceil(ranks / config.algo.num_generations)
         plan.notes.warnings.append(
-            f"{ranks - completions} of {ranks} ranks have no completion to work on. Set train.prompts_per_step={enough}."
+            f"{ranks - completions} of {ranks} ranks would have no completion. Set train.prompts_per_step={enough}."
         )
     if prompts > available:
         plan.notes.warnings.append(f"A step takes {prompts} prompts, so it repeats some of the {available}.")
@@ -89,7 +89,7 @@ def _schedule(plan: Plan) -> None:
         raise InputError("A constant schedule has no options. Remove train.lr_scheduler_kwargs.")
     if not plan.config.model.lora.r and train.learning_rate >= 1e-5 and plan.workload.model.parameters > 1e8:
         plan.notes.warnings.append(
-            f"train.learning_rate={train.learning_rate:g} suits adapters. Training all weights usually takes about 1e-6."
+            f"train.learning_rate={train.learning_rate:g} suits adapters. Full fine-tuning usually takes about 1e-6."
         )
 
 
@@ -161,5 +161,5 @@ def _disk(plan: Plan) -> None:
         )
     elif work.disk_bytes > plan.free_disk:
         plan.notes.warnings.append(
-            f"{shortage}, and checkpoints may take {work.disk_bytes / GB:.1f}. Lower train.save_total_limit, or set runs_dir."
+            f"{shortage}, and checkpoints may take {work.disk_bytes / GB:.1f}. Lower train.save_total_limit."
         )

@@ -110,10 +110,11 @@ def _batch(plan: Plan) -> Iterator[str]:
     per_pass = max(
         1, sum(work.tokens_of(n) <= work.micro_batch_tokens for n in range(1, work.completions_per_rank + 1))
     )
+    at_once = min(work.generation_batch, work.completions_per_rank)
     passes = math.ceil(work.completions_per_rank / per_pass)
     yield (
-        f"per rank: {work.completions_per_rank} completions, generated {min(work.generation_batch, work.completions_per_rank)} "
-        f"at a time, trained in {passes} micro-batch{'es' * (passes > 1)} of up to {work.micro_batch_tokens:,} tokens"
+        f"per rank: {work.completions_per_rank} completions, generated {at_once} at a time, "
+        f"trained in {passes} micro-batch{'es' * (passes > 1)} of up to {work.micro_batch_tokens:,} tokens"
     )
     obstacle = plan.obstacle_to_sharing
     yield f"ordinary batches, because {obstacle}" if obstacle else "each prompt runs once for all its completions"

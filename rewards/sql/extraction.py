@@ -2,7 +2,7 @@
 
 import re
 
-_FENCE_LABEL = re.compile(r"[ \t]*(?:(?P<sql>sqlite3?|sql)\b|(?P<other>(?!select\b|with\b)[\w+-]+)[ \t]*\r?\n)?", re.I)
+_FENCE_LABEL = re.compile(r"[ \t]*(?:(?P<sql>sql)\b|(?P<other>(?!select\b|with\b)[\w+-]+)[ \t]*\r?\n)?", re.I)
 
 
 def extract_sql(text: str) -> str:
@@ -14,7 +14,10 @@ def extract_sql(text: str) -> str:
 
 
 def _last_fence(text: str) -> str:
-    """The last fence labelled SQL, else the last without a label, else the text itself."""
+    """The last fence labelled sql, else the last without a label, else the text itself.
+
+    No other label counts, not even sqlite: published scores treat such an answer as a failed query.
+    """
     labelled = bare = None
     for block in text.split("```")[1:-1:2]:
         label = _FENCE_LABEL.match(block)

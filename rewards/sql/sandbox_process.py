@@ -50,7 +50,8 @@ def execute(database: str, sql: str, timeout_seconds: float, max_rows: int, max_
 def _fetch(cursor: sqlite3.Cursor, max_rows: int, max_bytes: int) -> dict[str, Any]:
     if cursor.description is None:
         return {"error": "holds no query"}
-    rows, size = [], 0
+    rows: list[list[Any]] = []
+    size = 0
     for row in cursor:
         size += sum(map(sys.getsizeof, row))
         if size > max_bytes:

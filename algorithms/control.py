@@ -1,10 +1,10 @@
-"""The line between the trainer and whatever runs it: a request to stop goes in, signs of life come out."""
+"""The line between the trainer and whatever runs it: a request to stop goes in, signs of life come out.
 
+It imports no torch, because a worker must be listening for signals before it spends seconds on that.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:  # a worker listens for signals before it spends seconds on importing torch
-    from algorithms.training.ranks import Ranks
 
 
 class Stopped(Exception):
@@ -28,9 +28,9 @@ class Control:
         if self.stop_reason:
             raise Stopped
 
-    def stop_if_any_rank_is_asked(self, ranks: "Ranks") -> None:
+    def stop_if_any_rank_is_asked(self, gather: Callable[[str | None], list[str | None]]) -> None:
         """Signals reach ranks at different moments, or only some of them. All must stop at the same place."""
         self.beat()
-        if reason := next(filter(None, ranks.gather(self.stop_reason)), None):
+        if reason := next(filter(None, gather(self.stop_reason)), None):
             self.stop_reason = reason
             raise Stopped

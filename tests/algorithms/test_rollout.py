@@ -1,0 +1,96 @@
+import pytest
+import torch
+from transformers import GenerationConfig
+
+from algorithms.config.rollout import RolloutConfig
+from algorithms.models.loading import stop_token_ids
+from algorithms.models.policy import Policy
+from algorithms.rollout.engine import Engine
+from algorithms.rollout.sampling import Request, Sampler
+from tests.tiny import ARCHITECTURES, tiny_network, tiny_tokenizer
+
+CONFIG = RolloutConfig(max_completion_length=12)
+PROMPTS = [[3, 4, 5, 6, 7], [9], [8, 2, 2]]
+REQUESTS = [Request(prompt, (7, group, member)) for group, prompt in enumerate(PROMPTS) for member in range(4)]
+
+
+def engine(model, *, shared=True, batch_size=64, stop_ids=(0,), config=CONFIG):
+    policy = Policy(model, config.temperature)
+    policy.share_prefix(shared)
+    return Engine(policy, config, frozenset(stop_ids), batch_size)
+
+
+@torch.no_grad()
+def without_any_cache(model, request):
+    sampler, tokens = Sampler(CONFIG, [request], torch.device("cpu")), []
+    while len(tokens) < CONFIG.max_completion_length and 0 not in tokens:
+        logits = model(torch.tensor([[*request.prompt, *tokens]])).logits[:, -1]
+        tokens += sampler.choose(logits, [0], len(tokens)).tolist()
+    return tokens
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_completions_are_those_of_a_plain_loop(architecture, shared):
+    model = tiny_network(architecture)
+    expected = [without_any_cache(model, request) for request in REQUESTS]
+    assert len({len(tokens) for tokens in expected}) > 2
+    assert engine(model, shared=shared).generate(REQUESTS) == expected
+
+
+def test_greedy_completions_are_those_of_transformers():
+    model = tiny_network()
+    outputs = [model.generate(torch.tensor([prompt]), max_new_tokens=12)[0, len(prompt) :] for prompt in PROMPTS]
+    assert engine(model).generate([Request(prompt, None) for prompt in PROMPTS]) == [o.tolist() for o in outputs]
+
+
+@pytest.mark.parametrize("batch_size", [1, 5])
+def test_a_completion_does_not_depend_on_its_batch_or_place(batch_size):
+    expected = engine(tiny_network()).generate(REQUESTS)
+    assert engine(tiny_network(), batch_size=batch_size).generate(REQUESTS[::-1]) == expected[::-1]
+
+
+def test_prompts_run_once_and_finished_rows_leave():
+    model, seen = tiny_network(), []
+    model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    completions = engine(model).generate(REQUESTS)
+    assert seen[:3] == [4, 1, 2]
+    assert sum(seen[3:]) == sum(map(len, completions)) < 12 * len(REQUESTS)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_the_checkpoints_own_sampling_settings_are_ignored(shared):
+    expected = engine(tiny_network(), shared=shared).generate(REQUESTS)
+    model = tiny_network()
+    model.generation_config = GenerationConfig(do_sample=True, temperature=0.01, top_k=1, repetition_penalty=9.0)
+    assert engine(model, shared=shared).generate(REQUESTS) == expected
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_every_declared_stop_token_ends_a_completion(shared):
+    model = tiny_network()
+    model.generation_config.eos_token_id = [5, 6]
+    stop_ids = stop_token_ids(model, tiny_tokenizer())
+    completions = engine(model, shared=shared, stop_ids=stop_ids).generate(REQUESTS)
+    assert {tokens[-1] for tokens in completions} >= stop_ids == {0, 5, 6}
+    assert not any(stop_ids.intersection(tokens[:-1]) for tokens in completions)
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, [5, 3, 1.5, 0.5]),
+        ({"temperature": 0.5}, [25, 9, 2.25, 0.25]),
+        ({"top_k": 3}, [5, 3, 1.5, 0]),
+        ({"top_p": 0.7}, [5, 3, 0, 0]),
+        ({"min_p": 0.2}, [5, 3, 1.5, 0]),
+    ],
+)
+def test_samples_follow_the_requested_distribution(settings, weights):
+    rows = list(range(10_000))
+    config = RolloutConfig(max_completion_length=1, **settings)
+    sampler = Sampler(config, [Request([], (row,)) for row in rows], torch.device("cpu"))
+    tokens = sampler.choose(torch.tensor([0.5, 0.3, 0.15, 0.05]).log().expand(len(rows), 4), rows, 0)
+    shares = (tokens.bincount(minlength=4) / len(rows)).tolist()
+    assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.015)
+    assert [share == 0 for share in shares] == [weight == 0 for weight in weights]

@@ -1,0 +1,63 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# Before anything imports torch or wandb. One thread each, because tests and ranks run side by side.
+os.environ |= {"OMP_NUM_THREADS": "1", "WANDB_MODE": "offline", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ.pop("SLURM_JOB_ID", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache():
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["RL_LAUNCH_CACHE"] = folder
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_real_cluster(tmp_path_factory):
+    """Hide this machine's SLURM. The tests in tests/cluster put their sandbox in front of this in turn."""
+    folder = tmp_path_factory.mktemp("no-slurm")
+    for command in ("sacct", "sbatch", "scancel", "scontrol", "sinfo", "squeue"):
+        (folder / command).write_text("#!/bin/sh\nexit 1\n")
+        (folder / command).chmod(0o755)
+    os.environ["PATH"] = f"{folder}:{os.environ['PATH']}"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    from tests.support import SHARED_DATA, require
+
+    require(SHARED_DATA.is_dir(), f"the real data samples are not in {SHARED_DATA}; set RL_LAUNCH_TEST_DATA")
+    return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.tiny import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory, tiny_model):
+    """The overrides of a tiny task. Equal in every test, so that equal runs have equal ids."""
+    from tests.support import write_task
+
+    return write_task(tmp_path_factory.mktemp("task"), tiny_model)
+
+
+@pytest.fixture
+def project(tmp_path, inputs, monkeypatch):
+    """An empty working folder in which `launch` can be called."""
+    from tests.support import Project
+
+    monkeypatch.chdir(tmp_path)
+    project = Project(tmp_path, inputs)
+    yield project
+    project.end_processes()

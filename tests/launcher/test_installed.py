@@ -1,0 +1,56 @@
+"""The package as users install it, away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import REPOSITORY, merged
+
+
+def call(*command, **options):
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_trains_in_a_folder_full_of_names_like_ours(tmp_path, inputs, source):
+    copy, site, work = tmp_path / "copy", tmp_path / "site", tmp_path / "work"
+    shutil.copytree(REPOSITORY, copy, ignore=shutil.ignore_patterns(".*", "runs", "dist", "__pycache__"))
+    if source == "wheel":
+        call(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=copy)
+        [requirement] = copy.glob("dist/*.whl")
+    else:
+        for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=copy"]):
+            call("git", "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments, cwd=copy)
+        requirement = f"git+{copy.as_uri()}"
+    call(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+        "--target",
+        site,
+        requirement,
+    )
+    shutil.rmtree(copy)
+
+    (work / "conf").mkdir(parents=True)
+    (work / "conf" / "config.yaml").write_text("not: ours")
+    (work / "algorithms.py").write_text("raise SystemExit('the wrong algorithms')")
+    (work / "rewards.py").write_text(
+        "def mine(completions, **_):\n"
+        "    import algorithms\n"
+        "    print('running from', algorithms.__file__)\n"
+        "    return [len(completion[0]['content']) for completion in completions]\n"
+    )
+    words = merged(inputs, ["reward.function=rewards.py:mine", "train.max_steps=1"])
+    output = call(site / "bin" / "launch", *words, cwd=work, env=os.environ | {"PYTHONPATH": f"{work}:{site}"})
+    assert f"running from {work}/runs/.shared/code/" in output and "is completed" in output
+    assert (site / "launcher" / "planning" / "known_models.yaml").exists()

@@ -1,0 +1,226 @@
+"""Real processes on this machine: ZeRO-2, signals, crashes, and launching again."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import yaml
+
+from tests.support import assert_close, history, launch, merged, outcome_of, require, rows
+
+TWO = "hardware.processes=2"
+HARD = ["algo.beta=0.1", "algo.num_iterations=2", "train.micro_batch_tokens=24", "train.save_steps=2"]
+ONE_PROMPT = ["train.prompts_per_step=1", "algo.num_generations=5", "train.optim=sgd", "train.learning_rate=0.1"]
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(inputs, tmp_path_factory):
+    """The folder of a run with these overrides that nothing disturbed."""
+    folders = {}
+
+    def run(*overrides):
+        if overrides not in folders:
+            runs_dir = tmp_path_factory.mktemp("runs")
+            result = launch(*merged(inputs, overrides), f"runs_dir={runs_dir}")
+            assert result.code == 0, result.err
+            [folders[overrides]] = runs_dir.glob("[!.]*")
+        return folders[overrides]
+
+    return run
+
+
+def test_each_of_two_ranks_holds_half_the_optimiser_state(uninterrupted):
+    run = uninterrupted(*HARD, TWO)
+    total = sum(len(data) // 4 for data in outcome_of(run)["weights"].values())
+    shards = [torch.load(file, weights_only=False) for file in run.glob("checkpoint-6/zero/*optim_states.pt")]
+    states = [shard["optimizer_state_dict"]["base_optimizer_state"]["state"] for shard in shards]
+    assert [sum(group["exp_avg"].numel() for group in state.values()) for state in states] == [total / 2] * 2
+
+
+@pytest.mark.parametrize(
+    ("same", "parallel"),
+    [
+        (HARD, [TWO]),
+        (ONE_PROMPT, [TWO, "train.micro_batch_tokens=1", "hardware.offload_optimizer=true"]),
+        (["train.prompts_per_step=1", "algo.num_generations=2", "train.optim=sgd"], ["hardware.processes=3"]),
+    ],
+    ids=["uneven micro-batches", "one prompt on two ranks, offloaded", "a rank without work"],
+)
+def test_several_ranks_make_the_update_of_one(uninterrupted, same, parallel):
+    assert_close(uninterrupted(*same, *parallel), uninterrupted(*same))
+
+
+def test_a_run_skips_extends_or_starts_afresh_as_asked(project):
+    first = project.launch("train.max_steps=3", "name=a/b c")
+    run = project.run
+    assert re.fullmatch("[0-9a-f]{10}", run.name) and "new, runs here" in first.out and "step 3/3" in first.out
+    assert "already completed, skipped" in project.launch("train.max_steps=3", "train.logging_steps=2", TWO).out
+    assert "completed, resuming from step 3" in launch("resume", "a/b c", "train.max_steps=6").out
+    assert "already completed, skipped" in project.launch("train.max_steps=3").out
+    assert (project.status()["step"], project.status()["attempts"]) == (6, 2)
+
+    project.launch("--fresh")
+    whole = next(Path(status["dir"]) for status in project.statuses() if status["id"] != run.name)
+    assert outcome_of(run) == outcome_of(whole)
+    project.launch("--fresh", "train.max_steps=3")
+    assert {status["id"] for status in project.statuses()} == {run.name, f"{run.name}-2", whole.name}
+
+
+def test_a_signal_to_the_launch_alone_saves_both_ranks_at_one_step(project, uninterrupted):
+    project.script("pause until signalled", step=3, rank=1)
+    process = project.start(*HARD, TWO)
+    project.wait_until_paused()
+    assert "already running, left alone" in project.launch(*HARD).out
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 1
+    assert (project.status()["state"], project.status()["detail"]) == ("interrupted", "stopped by Ctrl-C")
+    assert "interrupted, resuming from step 3" in project.launch(*HARD, TWO).out
+    assert outcome_of(project.run) == outcome_of(uninterrupted(*HARD, TWO))
+
+
+@pytest.mark.parametrize(("lora", "first", "second"), [(0, 2, 1), (4, 1, 2), (4, 2, 3)])
+def test_a_killed_run_finishes_on_another_number_of_ranks(project, uninterrupted, lora, first, second):
+    same = [*HARD, *([f"model.lora.r={lora}"] if lora else [])]
+    project.script("die", step=3, rank=first - 1)
+    failed = project.launch(*same, f"hardware.processes={first}", code=1)
+    assert f"rank {first - 1} was killed by SIGKILL" in failed.err
+    assert "failed, resuming from step 2" in launch("resume", project.run, f"hardware.processes={second}").out
+    assert_close(project.run, uninterrupted(*same))
+
+
+def test_an_optimiser_that_cannot_be_resharded_is_refused_before_it_starts(project):
+    project.launch("train.optim=adamw_8bit", "train.max_steps=1")
+    refused = launch("resume", project.run, TWO, "train.max_steps=2")
+    assert refused.code == 2 and "adamw_8bit cannot be resharded" in refused.err
+    assert project.status()["attempts"] == 1
+
+
+def test_a_crash_on_one_rank_fails_the_run_and_is_named(project):
+    project.script("exit", step=1, rank=1)
+    failed = project.launch(TWO, code=1)
+    assert project.status()["detail"] == "rank 1: SystemExit: the scripted crash"
+    assert "the scripted crash" in failed.err and "Traceback" not in failed.out + failed.err
+    assert "in share_of_a" in launch("logs", project.status()["id"][:4]).out
+
+
+def test_a_frozen_rank_ends_the_run(project):
+    project.script("freeze", step=2, rank=1)
+    before = set(psutil.Process().children(recursive=True))
+    project.launch(TWO, "hardware.stall_timeout=12s", code=1)
+    assert project.status()["detail"].startswith("hung: no rank made progress for 12s")
+    assert project.status()["step"] == 2 and set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_cancel_stops_a_local_run_at_its_last_finished_step(project):
+    project.script("pause", step=2)
+    process = project.start("train.max_steps=100000")
+    project.wait_until_paused()
+    assert "cancelled" in launch("cancel", project.run).out
+    project.unpause()
+    assert process.wait() == 1
+    status = project.status()
+    assert status["state"] == "cancelled" and (project.run / f"checkpoint-{status['step']}").exists()
+
+
+def test_ranks_whose_launch_is_killed_save_and_stop(project):
+    project.script("pause", step=2)
+    process = project.start("train.max_steps=100000")
+    project.wait_until_paused()
+    process.kill()
+    project.unpause()
+    assert project.wait_for("interrupted")["detail"] == "stopped by the end of its launch command"
+
+
+def test_one_failing_point_does_not_stop_a_local_sweep(project):
+    project.script("raise", step=0)
+    result = project.launch("-m", "seed=1,2", "name=pair", "train.max_steps=1", code=1)
+    statuses = launch("status", "pair", "--json").json
+    assert [(s["swept"], s["state"]) for s in statuses] == [({"seed": "1"}, "failed"), ({"seed": "2"}, "completed")]
+    assert "the scripted grader error" in statuses[0]["detail"] and "1 failed, 1 completed" in result.out
+    assert re.search(r"pair-1 +completed +1/1 +0\.\d+ +\d+% +1 +seed=2", launch("status").out)
+
+
+def test_a_full_disk_gives_a_clear_message_and_keeps_the_last_checkpoint(project, uninterrupted):
+    disk = project.folder / "runs"
+    disk.mkdir()
+    mounted = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True)
+    require(mounted.returncode == 0, "needs permission to mount a small file system")
+    try:
+        project.script("pause", step=3)
+        process = project.start(*HARD)
+        project.wait_until_paused()
+        room = os.statvfs(disk)
+        (disk / "ballast").write_bytes(bytes(room.f_bavail * room.f_frsize - 100_000))
+        project.unpause()
+        assert process.wait() == 1
+        assert re.match(r"Could not write checkpoint-4, with 0.0 GB .* make room", project.status()["detail"])
+        (disk / "ballast").unlink()
+        assert "resuming from step 2" in project.launch(*HARD).out
+        assert outcome_of(project.run) == outcome_of(uninterrupted(*HARD))
+    finally:
+        project.end_processes()
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_wandb_keeps_one_run_across_attempts_and_no_secret_is_stored(project, monkeypatch):
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    monkeypatch.setenv("NETRC", os.devnull)
+    monkeypatch.setenv("SOME_SERVICE_TOKEN", secret := "0123456789abcdef-only-in-the-environment")
+    project.launch(
+        "-m",
+        "name=group-1",
+        "train.report_to=[wandb]",
+        "wandb.project=pro-1",
+        "wandb.entity=ent-1",
+        "wandb.tags=[tag-1]",
+    )
+    assert launch("resume", "group-1", "train.max_steps=7").code == 0
+    logs = sorted(project.run.glob("logs/wandb/offline-run-*/*.wandb"))
+    assert len(logs) == 2 and len({file.name for file in logs}) == 1
+    assert all(word in logs[0].read_bytes() for word in (b"group-1", b"pro-1", b"ent-1", b"tag-1", b"train/reward"))
+    files = [file for file in (project.folder / "runs").rglob("*") if file.is_file()]
+    assert not any(secret.encode() in file.read_bytes() for file in files)
+    assert "2 attempts wait to be uploaded" in launch("sync", "group-1").err
+
+
+def test_a_run_keeps_its_snapshot_until_new_code_is_asked_for(project):
+    project.launch("train.max_steps=1")
+    run, record = project.run, json.loads((project.run / "run.json").read_text())
+    old = run.parent / ".shared" / "code" / "older"
+    (run.parent / ".shared" / record["attempts"][0]["code"]).rename(old)
+    with (old / "algorithms" / "grpo.py").open("a") as source:
+        source.write("\nprint('the older code')\n")
+    record["attempts"][0]["code"] = "code/older"
+    (run / "run.json").write_text(json.dumps(record))
+
+    kept = launch("resume", run, "train.max_steps=2").out
+    assert "the older code" in kept and "source has changed" in kept and "--fresh" in kept
+    renewed = launch("resume", run, "train.max_steps=3", "--new-code").out
+    assert "the older code" not in renewed and "source has changed" not in renewed
+    codes = [attempt["code"] for attempt in json.loads((run / "run.json").read_text())["attempts"]]
+    assert codes[0] == codes[1] != codes[2]
+    assert yaml.safe_load((run / "config.yaml").read_text())["train"]["max_steps"] == 3
+
+
+@pytest.mark.parametrize("settings", [["model.lora.r=4", "algo.beta=0.1"], [TWO, "algo.num_iterations=2"]], ids=str)
+def test_stock_trl_runs_from_the_same_config_and_resumes(project, uninterrupted, settings):
+    project.script("die", step=5)
+    project.launch("algo=trl_grpo", "train.save_steps=2", *settings, code=1)
+    assert "resuming from step 4" in project.launch("algo=trl_grpo", *settings).out
+    theirs, ours = history(project.run), history(uninterrupted(*HARD))
+    assert [entry["step"] for entry in theirs] == list(range(7))
+    assert theirs[0]["eval_reward"] == ours[0]["eval_reward"]
+    assert {key for key in ours[3] if key != "kl" and not key.startswith("time/")} <= theirs[3].keys()
+    assert len(rows(project.run / "completions.jsonl")) == 72 and (project.run / "final" / "tokenizer.json").exists()
+
+
+def test_bfloat16_on_a_cpu_goes_through_zero_for_its_master_weights(project):
+    project.launch("model.dtype=bfloat16", "model.lora.r=2")
+    assert list(project.run.glob("checkpoint-6/zero/bf16_*optim_states.pt"))

@@ -1,0 +1,196 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+from algorithms.config.model import ModelConfig
+from launcher.config.composition import Composer
+from launcher.planning import planner
+from launcher.planning.architecture import inspect_model, known_models
+from tests.support import launch
+from tests.tiny import save_tiny_model
+
+
+@pytest.fixture(autouse=True)
+def no_hub(monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+
+
+def plan(*words):
+    [only] = launch("plan", "--json", *words).json
+    return only
+
+
+@pytest.mark.parametrize("name", known_models())
+def test_a_shipped_shape_has_the_published_number_of_parameters(name):
+    assert inspect_model(ModelConfig(name), None).parameters == known_models()[name]["parameters"]
+
+
+@pytest.mark.parametrize("preset", Composer().options("model"))
+def test_every_model_preset_plans_without_the_hub(preset):
+    found = plan(f"model={preset}", "hardware=h100x8")
+    assert found["memory"]["total_gb"] == pytest.approx(sum(found["memory"]["items"].values()), abs=1e-3)
+    assert any("need the tokenizer" in note for note in found["deferred"])
+
+
+def test_think2sql_plans_for_eight_gpus_and_names_the_files_it_lacks(project):
+    words = ["experiment=think2sql", "hardware=h100x8"]
+    found, parameters = plan(*words), 7_615_616_512 / 2**30
+    by_hand = {"weights": 2, "reference model": 2, "float32 master weights": 4 / 8, "optimiser state": 2 / 8}
+    assert {name: found["memory"]["items"][name] / parameters for name in by_hand} == pytest.approx(by_hand, abs=1e-4)
+    assert found["memory"]["total_gb"] < 79 and {"--ntasks-per-node=8", "--gpus-per-node=h100:8"} <= set(found["slurm"])
+    text = launch("plan", *words).out
+    assert "16 prompts x 16 completions = 256" in text and "train_databases" in text and "dataset.db_root" in text
+    refused = launch(*words)
+    assert refused.code == 2 and "train_databases" in refused.err and not project.statuses()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "model=qwen7b model.lora.r=0 hardware=h100x1",
+        "model=qwen3_600m rollout.max_completion_length=16000 train.gradient_checkpointing=false "
+        "hardware=slurm hardware.gpu_memory_gb=20",
+        "model=qwen14b hardware=slurm hardware.gpu_memory_gb=16",
+    ],
+)
+def test_a_run_that_does_not_fit_is_refused_with_settings_that_do(words):
+    refused = launch("plan", *words.split())
+    options = re.findall(r"^  (\S+=.*)$", refused.err, re.MULTILINE)
+    assert refused.code == 2 and "The largest term is" in refused.err and options
+    for option in options:
+        assert launch("plan", *words.split(), *option.split()).code == 0
+    assert any(
+        "check_memory is off" in note for note in plan(*words.split(), "hardware.check_memory=false")["warnings"]
+    )
+
+
+def test_batches_shrink_to_the_card():
+    words = ["model=qwen7b", "hardware=slurm", "rollout.max_completion_length=4096", "train.prompts_per_step=16"]
+    small, large = (plan(*words, f"hardware.gpu_memory_gb={size}") for size in (24, 80))
+    assert small["micro_batch_tokens"] < large["micro_batch_tokens"] and small["memory"]["total_gb"] < 24
+    assert small["generation_batch"] < large["generation_batch"]
+
+
+def test_the_warning_signal_comes_earlier_for_a_larger_checkpoint():
+    def lead(*words):
+        [flag] = [flag for flag in plan("model=qwen7b", "hardware=h100x8", *words)["slurm"] if "--signal" in flag]
+        return int(flag.partition("@")[2])
+
+    assert 60 < lead() < 300 < lead("model.lora.r=0") and lead("model.lora.r=0", "hardware.time=4m") == 120
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("rollout.max_completion_length=600", "Set rollout.max_completion_length=502"),
+        ("dataset.max_prompt_length=1", "Set dataset.max_prompt_length=10"),
+        ("dataset.eval_size=10", "leaves none"),
+        ("dataset.eval_split=test", "would evaluate on the training rows"),
+        ("dataset.prompt_template={promt}", "Did you mean prompt?"),
+        ("dataset.path=missing.jsonl", "does not exist"),
+        ("dataset.path=some/hub-name", "Cannot load the dataset some/hub-name"),
+        ("model.path=./missing", "is not a folder"),
+        ("model.path=some/hub-name", "Cannot fetch model.path=some/hub-name"),
+        ("model.lora.r=2 model.lora.target_modules=[q_proj,v_prj]", "the layers are down_proj"),
+        ("model.lora.r=2 model.lora.target_modules=[lm_head]", "output head"),
+        ("reward=qatch", "missing 2 required positional arguments: 'db_path' and 'gold_sql'"),
+        ("reward.function=null", "Set reward.function"),
+        ("reward.function=missing.py:f", "does not exist"),
+        ("train.lr_scheduler_type=cosine_with_min_lr", "min_lr"),
+        ("+algo.args.gamma=1", "gamma"),
+        ("hardware.nodes=2", "needs hardware=slurm"),
+        ("hardware.processes=null hardware.gpus_per_node=99", "torch can use"),
+        ("algo=trl_grpo hardware.processes=7 algo.num_generations=8 train.prompts_per_step=1", "prompts_per_step=7"),
+        ("hardware=slurm", "SLURM does not answer"),
+        ("runs_dir=/dev/null/runs", "cannot be written"),
+        ("hardware.setup=['export\tHF_TOKEN=hf_abcdefghijklmnopqrstuvwxyzabcdefgh']", "holds a token"),
+        ("-m rollout.max_completion_length=8,600", "At the point rollout.max_completion_length=600"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_anything_starts(project, words, advice):
+    assert advice in project.launch(*words.split(" "), code=2).err
+    assert not project.statuses()
+
+
+def test_seven_ranks_take_any_batch(project):
+    words = ["hardware=slurm", "hardware.processes=7", "algo.num_generations=8", "train.prompts_per_step=1"]
+    assert "per rank: 2 completions" in project.launch("plan", *words).out
+
+
+def test_long_prompts_are_dropped_and_counted(project):
+    [found] = project.launch("plan", "--json", "dataset.max_prompt_length=7").json
+    assert any(re.match(r"2 rows are dropped .*=7 \(prompts.jsonl line 3; ", note) for note in found["warnings"])
+
+
+def test_the_plan_says_when_prompts_cannot_be_shared(project):
+    model = save_tiny_model(project.folder / "windowed", "mistral", sliding_window=4)
+    assert "ordinary batches, because its attention window of 4" in project.launch("plan", f"model.path={model}").out
+
+
+def test_a_models_own_code_and_tokenizer_are_settings(project, tiny_model):
+    model = shutil.copytree(tiny_model, project.folder / "remote")
+    (model / "mine.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class Config(LlamaConfig):\n    model_type = 'mine'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    own = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"}}
+    (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | own))
+    (model / "tokenizer.json").unlink()
+    assert "Set model.tokenizer" in project.launch(f"model.path={model}", code=2).err
+    words = [f"model.path={model}", f"model.tokenizer={tiny_model}", "train.max_steps=1"]
+    assert "model.trust_remote_code=true" in project.launch(*words, code=2).err
+    assert "is completed" in project.launch(*words, "model.trust_remote_code=true").out
+
+
+def test_a_revision_is_pinned_to_its_commit(project, tiny_model, tmp_path):
+    cached = tmp_path / "empty" / "models--lab--tiny"
+    (cached / "refs").mkdir(parents=True)
+    for revision, commit in (("main", "a" * 40), ("v2", "b" * 40)):
+        (cached / "refs" / revision).write_text(commit)
+        shutil.copytree(tiny_model, cached / "snapshots" / commit)
+    assert "lab/tiny at aaaaaaaa" in project.launch("plan", "model.path=lab/tiny").out
+    project.launch("model.path=lab/tiny", "model.revision=v2", "model.lora.r=2", "train.max_steps=1")
+    adapter = json.loads((project.run / "final" / "adapter_config.json").read_text())
+    assert (adapter["base_model_name_or_path"], adapter["revision"]) == ("lab/tiny", "b" * 40)
+
+
+def test_the_id_follows_what_decides_the_result(project, tiny_model):
+    model = shutil.copytree(tiny_model, project.folder / "model")
+    Path("data.jsonl").write_text('{"prompt": "abc"}')
+    Path("mine.py").write_text("def f(completions, **_):\n    import helper_of_mine\n    return [0] * len(completions)")
+    Path("helper_of_mine.py").write_text("")
+    base = ["model.path=model", "dataset.path=data.jsonl", "reward.function=mine.py:f", "train.eval_steps=0"]
+
+    def run_id(*words):
+        return project.launch("plan", "--json", *base, *words).json[0]["id"]
+
+    ids = [run_id()]
+    same = ["hardware=slurm", "name=x", "runs_dir=other", "train.logging_steps=3", "train.report_to=[wandb]"]
+    assert run_id(*same, "train.micro_batch_tokens=99", "dataset.path=./data.jsonl") == ids[0]
+    ids.append(run_id("seed=1"))
+    for file in ("data.jsonl", "mine.py", "helper_of_mine.py", model / "generation_config.json"):
+        Path(file).write_text(Path(file).read_text().replace("abc", "abd") + "\n")
+        ids.append(run_id())
+    assert len(set(ids)) == len(ids)
+
+
+def test_points_that_differ_only_in_hardware_get_a_run_each_and_share_their_checks(project, monkeypatch):
+    calls, prepare = [], planner.prepare
+    monkeypatch.setattr(planner, "prepare", lambda *args, **kwargs: calls.append(1) or prepare(*args, **kwargs))
+    points = project.launch("plan", "--json", "-m", "hardware.processes=1,2", "algo.beta=0.001,1e-3,0").json
+    assert (len({point["id"] for point in points}), len(points), len(calls)) == (4, 4, 1)
+
+
+def test_a_key_in_a_reward_file_or_from_the_environment_is_refused(project, monkeypatch):
+    Path("judge.py").write_text("client = dict(api_key='0123456789abcdef')\ndef f(**_): ...")
+    assert "judge.py holds a token" in project.launch("reward.function=judge.py:f", code=2).err
+    monkeypatch.setenv("JUDGE_API_KEY", "plain-looking-but-secret")
+    refused = project.launch("wandb.entity=${oc.env:JUDGE_API_KEY}", code=2)
+    assert "wandb.entity holds a token" in refused.err and "plain-looking" not in refused.out + refused.err
+    assert project.launch("plan", "hardware.setup=['export HF_TOKEN=$(cat ~/.token)']").code == 0

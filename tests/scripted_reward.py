@@ -1,0 +1,51 @@
+"""The tiny task's reward. A test can have it misbehave at an exact step, through files in the working folder."""
+
+import functools
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+
+def share_of_a(completions, trainer_state, **_):
+    if "RANK" in os.environ:  # not while planning
+        act(trainer_state.global_step)
+    texts = [completion[-1]["content"] for completion in completions]
+    return [text.count("a") / 8 + len(text) / 100 for text in texts]
+
+
+def act(step):
+    script = Path(f"at-step-{step}-rank-{os.environ['RANK']}.json")
+    if not script.exists():
+        return
+    action = json.loads(script.read_text())
+    script.unlink()
+    if action == "exit":
+        raise SystemExit("the scripted crash")
+    if action == "raise":
+        raise ValueError("the scripted grader error")
+    if action == "die":
+        die()
+    if action == "die while saving":
+        from algorithms.training.journal import Journal
+
+        Journal.save = die  # by then the optimiser's files are written, and the manifest is not
+    if action == "freeze":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    if action == "pause until signalled":
+        for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, functools.partial(wake_up, signal.getsignal(number)))
+    if action.startswith("pause"):
+        Path("paused").write_text(str(os.getpid()))
+        while Path("paused").exists():
+            time.sleep(0.05)
+
+
+def wake_up(the_workers_handler, *arguments):
+    the_workers_handler(*arguments)
+    Path("paused").unlink(missing_ok=True)
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)

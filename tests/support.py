@@ -1,0 +1,174 @@
+"""Drive `launch` as a user does, and read what it leaves behind."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+SHARED_DATA = Path(os.environ.get("RL_LAUNCH_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
+LAUNCH = [sys.executable, "-P", "-m", "launcher.cli"]
+
+
+def require(condition, reason):
+    """Skip on a developer's machine, but never in CI."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def eventually(look, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (seen := look()):
+        assert time.monotonic() < deadline, f"gave up after {seconds} s"
+        time.sleep(0.2)
+    return seen
+
+
+def write_task(folder, model):
+    prompts = ["abc", "b", "cdef gh", "dd", "e f g h i", "fa", "ghijkl", "h h", "ia", "jjjj"]
+    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    shutil.copy(Path(__file__).with_name("scripted_reward.py"), folder)
+    return [
+        "dataset=custom",
+        "hardware.processes=1",
+        f"model.path={model}",
+        f"dataset.path={folder / 'prompts.jsonl'}",
+        f"reward.function={folder / 'scripted_reward.py'}:share_of_a",
+        "dataset.eval_size=3",
+        "model.lora.r=0",
+        "algo.num_generations=4",
+        "rollout.max_completion_length=8",
+        "train.prompts_per_step=3",
+        "train.max_steps=6",
+        "train.learning_rate=0.003",
+        "train.eval_steps=3",
+    ]
+
+
+def merged(base, changes):
+    """`base` without the keys that `changes` sets again."""
+    changed = {word.partition("=")[0] for word in changes}
+    return [word for word in base if word.partition("=")[0] not in changed] + list(changes)
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+
+def launch(*words):
+    """In this process, which spares importing torch again. The ranks are real processes all the same."""
+    from launcher import cli, scheduler
+
+    for question in (scheduler.ping, scheduler.partitions, scheduler.max_array_size):
+        question.cache_clear()
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as ending:
+        cli.main([str(word) for word in words])
+    return Result(ending.value.code, out.getvalue(), err.getvalue())
+
+
+@dataclass
+class Project:
+    folder: Path
+    inputs: list
+    processes: list = field(default_factory=list)
+
+    def launch(self, *words, code=0):
+        """The tiny task, with these overrides, flags or command."""
+        result = launch(*merged(self.inputs, words))
+        assert result.code == code, result.out + result.err
+        return result
+
+    def start(self, *words):
+        """The same in a process of its own."""
+        command = [*LAUNCH, *merged(self.inputs, words)]
+        self.processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
+        return self.processes[-1]
+
+    def end_processes(self):
+        self.unpause()
+        for process in self.processes:
+            process.kill()
+            process.communicate()
+
+    def script(self, action, step, rank=0):
+        """Have the reward do this once `step` steps are finished. See scripted_reward.py."""
+        (self.folder / f"at-step-{step}-rank-{rank}.json").write_text(json.dumps(action))
+
+    def wait_until_paused(self):
+        """The id of the process that is paused."""
+        file = self.folder / "paused"
+        return int(eventually(lambda: file.exists() and file.read_text()))
+
+    def unpause(self):
+        (self.folder / "paused").unlink(missing_ok=True)
+
+    def statuses(self):
+        return launch("status", "--json").json
+
+    def status(self):
+        [only] = self.statuses()
+        return only
+
+    def wait_for(self, *states):
+        return eventually(lambda: (status := self.status())["state"] in states and status)
+
+    @property
+    def run(self):
+        return Path(self.status()["dir"])
+
+
+def history(run):
+    return json.loads((run / "trainer_state.json").read_text())["log_history"]
+
+
+def rows(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def weights(run):
+    from safetensors.torch import load_file
+
+    [file] = (run / "final").glob("*.safetensors")
+    return load_file(file)
+
+
+def outcome_of(run):
+    """Everything about a run that must not depend on how often it was interrupted."""
+    return {
+        "weights": {name: tensor.float().numpy().tobytes() for name, tensor in weights(run).items()},
+        "metrics": [
+            {key: value for key, value in entry.items() if not re.search("time|memory", key)} for entry in history(run)
+        ],
+        "completions": rows(run / "completions.jsonl"),
+        "evaluations": rows(run / "eval_completions.jsonl"),
+    }
+
+
+def assert_close(run, other):
+    """The same training, up to the order in which floats were added."""
+    import torch
+
+    assert [row["completion"] for row in rows(run / "completions.jsonl")] == [
+        row["completion"] for row in rows(other / "completions.jsonl")
+    ]
+    for key in ("loss", "grad_norm", "entropy"):
+        assert [e.get(key, 0) for e in history(run)] == pytest.approx([e.get(key, 0) for e in history(other)], abs=1e-4)
+    torch.testing.assert_close(weights(run), weights(other), atol=2e-5, rtol=0)

@@ -1,0 +1,53 @@
+"""Real architectures with a few thousand random weights, and a tokenizer of single letters."""
+
+import string
+
+import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+TOKENS = ["<end>", "<unk>", *string.ascii_lowercase[:12], " ", "."]
+SMALL = {
+    "vocab_size": len(TOKENS),
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+    "bos_token_id": None,
+    "eos_token_id": 0,
+    "pad_token_id": None,
+}
+EXPERTS = {"num_experts_per_tok": 2}
+ARCHITECTURES = {
+    "llama": {"attention_dropout": 0.5},
+    "qwen2": {},
+    "qwen3": {"head_dim": 16},
+    "gpt2": {"num_key_value_heads": 4},
+    "mixtral": EXPERTS | {"num_local_experts": 4},
+    "olmoe": EXPERTS | {"num_experts": 4},
+    "qwen3_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16},
+    "granitemoe": EXPERTS | {"num_local_experts": 4, "logits_scaling": 3.0, "attention_multiplier": 0.1},
+}
+
+
+def tiny_network(model_type="llama", **changes):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **(SMALL | ARCHITECTURES.get(model_type, {}) | changes))
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def tiny_tokenizer():
+    letters = Tokenizer(models.BPE({token: number for number, token in enumerate(TOKENS)}, [], unk_token="<unk>"))
+    letters.decoder = decoders.Fuse()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="<end>", unk_token="<unk>")
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}.{% endfor %}"
+    return tokenizer
+
+
+def save_tiny_model(folder, model_type="llama", **changes):
+    tiny_network(model_type, **changes).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
