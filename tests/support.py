@@ -106,7 +106,8 @@ class Project:
         self.unpause()
         for process in self.processes:
             process.kill()
-            process.communicate()
+            process.wait()
+            process.stdout.close()
 
     def script(self, action, step, rank=0):
         """Have the reward do this once `step` steps are finished. See scripted_reward.py."""

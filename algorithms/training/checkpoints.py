@@ -8,6 +8,7 @@ import contextlib
 import logging
 import os
 import shutil
+import traceback
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -61,6 +62,7 @@ class Checkpoints:
                 scratch.rename(self.folder / name)
         except Exception as error:
             free = shutil.disk_usage(self.folder).free
+            traceback.clear_frames(error.__traceback__)  # they hold the file open, and with it the space
             shutil.rmtree(scratch, ignore_errors=True)
             # torch and safetensors each report a full disk with an exception of their own.
             raise RunError(

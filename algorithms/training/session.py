@@ -104,7 +104,8 @@ class Session:
         if not errors:
             return
         limit = self.job.recipe.reward.max_error_rate
-        rate = (self.journal.tally.grader_errors + len(errors)) / ((self.step + 1) * len(samples))
+        scored = self.step * self.job.recipe.completions_per_step + len(samples)
+        rate = (self.journal.tally.grader_errors + len(errors)) / scored
         if rate > limit:
             raise RunError(
                 f"{errors[0]}. It has failed on {rate:.0%} of completions, over reward.max_error_rate={limit:g}."
@@ -130,6 +131,7 @@ class Session:
             start = time.perf_counter()
             self._seed_user_code(purpose=1)
             samples = self.collector.answer(self.data.held_out, self.state)
+            self.check_grader(samples)
             self.journal.record_evaluation(samples, time.perf_counter() - start)
 
     def is_save_due(self) -> bool:

@@ -1,16 +1,14 @@
 """Compose a config with Hydra, and turn Hydra's errors into advice."""
 
-import contextlib
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
@@ -55,25 +53,16 @@ class Composer:
     def options(self, group: str) -> list[str]:
         return sorted({file.stem for folder in self.folders for file in (folder / group).glob("*.yaml")})
 
-    @contextlib.contextmanager
-    def _hydra(self) -> Iterator[Any]:
-        with hydra.initialize_config_dir(str(CONF), version_base="1.3", job_name="launch"):
-            loader = GlobalHydra.instance().config_loader()
-            for folder in self.folders[1:]:
-                loader.get_search_path().append("command-line", f"file://{folder}")
-                loader.repository.initialize_sources(loader.get_search_path())  # type: ignore[attr-defined]
-            yield loader
-
     def parse(self, lines: Sequence[str]) -> list[Override]:
-        with self._hydra() as loader:
-            parser = OverridesParser.create(config_loader=loader)
-            return [_parse_line(parser, line) for line in lines]
+        parser = OverridesParser.create()
+        return [_parse_line(parser, line) for line in lines]
 
     def compose(self, lines: Sequence[str]) -> DictConfig:
         """With Hydra's own node, which says which options were chosen."""
+        search_path = [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
         try:
-            with self._hydra():
-                return hydra.compose("config", list(lines), return_hydra_config=True)
+            with hydra.initialize_config_dir(str(CONF), version_base="1.3", job_name="launch"):
+                return hydra.compose("config", [*search_path, *lines], return_hydra_config=True)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
             raise InputError(self.explain(error)) from error
 
@@ -88,10 +77,15 @@ class Composer:
             }
         except OmegaConfBaseException as error:
             raise InputError(self.explain(error)) from error
+        if "algo" not in values:
+            raise InputError("algo cannot be removed. Choose another, as algo=grpo.")
         config = config_from_plain(values, algo_schema_name(OmegaConf.get_type(composed.algo)))
-        known = flatten(to_plain(config))
-        if unknown := flatten(values).keys() - known.keys():  # Hydra lets +key=value through
+        known, given = flatten(to_plain(config)), flatten(values)
+        # Hydra lets +key=value and ~key past the schema.
+        if unknown := given.keys() - known.keys():
             raise InputError(_unknown_key(min(unknown), list(known)))
+        if removed := known.keys() - given.keys():
+            raise InputError(f"{min(removed)} cannot be removed. Give it a value, or null where that is allowed.")
         validate(config)
         _make_paths_absolute(config)
         return config
@@ -133,7 +127,7 @@ def _parse_line(parser: OverridesParser, line: str) -> Override:
         key = key.removeprefix("+")
     attempts = [key + equals + value]
     if not re.match(r"""\s*(['"\[]|\w+\()""", value):  # text that only lacks quotes: données.json, or Q: {question}
-        attempts.append(f"{key}={QuotedString(value, Quote.single).with_quotes()}")
+        attempts.append(f"{key}={_quoted(value)}")
     problems = []
     for attempt in attempts:
         try:
@@ -141,6 +135,10 @@ def _parse_line(parser: OverridesParser, line: str) -> Override:
         except (HydraException, RecursionError) as error:
             problems.append(str(error).splitlines()[0])
     raise InputError(f"Cannot read the override {line:.200}: {problems[0]:.200}. Write key=value, as in Hydra.")
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def _unknown_key(key: str, known: list[str]) -> str:

@@ -20,7 +20,7 @@ from launcher import scheduler
 from launcher.config.schema import RunConfig, to_plain
 from launcher.execution import environment
 from launcher.execution.watchdog import Watchdog
-from launcher.runs.run import Attempt, Outcome, Run, Start
+from launcher.runs.run import DISK_FULL, Attempt, Outcome, Run, Start
 from rewards.support import plugins
 from rewards.support.errors import InputError, RunError, describe
 
@@ -162,7 +162,7 @@ class Worker:
                 "or train.gradient_checkpointing=true"
             )
         elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            cause, details = "the disk or your quota is full. Make room and launch again", ""
+            cause, details = DISK_FULL, ""
         elif any(words in str(error) for words in _LOST_PEER):
             cause = f"rank {self.rank} lost contact with another rank, which was killed or lost its node"
         self.run.record_failure(self.attempt.number, f"{cause}\n{details}".strip())

@@ -67,7 +67,7 @@ def test_think2sql_has_the_values_of_its_recipe():
         ("hydra.run.dir=out", "runs_dir"),
         ("name=${nothing}", "nothing"),
         ("train.report_to=[wandb", "Cannot read the override"),
-        ("~train", "train"),
+        ("~train.max_steps", "cannot be removed"),
         ("train=3", "train"),
         ("--config-dir nowhere", "is not a folder"),
         ("-m seed=range(1000) algo.beta=range(1000)", "more than 10,000 points"),
@@ -78,7 +78,7 @@ def test_think2sql_has_the_values_of_its_recipe():
     ],
 )
 def test_bad_input_is_refused_with_advice(words, advice):
-    result = launch(*words.split())
+    result = launch("plan", *words.split()) if "=" in words or "~" in words else launch(*words.split())
     assert result.code == 2 and advice in result.err and not result.out
 
 

@@ -19,7 +19,10 @@ def call(*command, **options):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_trains_in_a_folder_full_of_names_like_ours(tmp_path, inputs, source):
     copy, site, work = tmp_path / "copy", tmp_path / "site", tmp_path / "work"
-    shutil.copytree(REPOSITORY, copy, ignore=shutil.ignore_patterns(".*", "runs", "dist", "__pycache__"))
+    for name in ("algorithms", "conf", "launcher", "rewards"):
+        shutil.copytree(REPOSITORY / name, copy / name)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(REPOSITORY / name, copy)
     if source == "wheel":
         call(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=copy)
         [requirement] = copy.glob("dist/*.whl")

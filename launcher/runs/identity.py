@@ -1,0 +1,45 @@
+"""A run's id: a digest of everything that decides its result."""
+
+from typing import Any
+
+from launcher.config.schema import RunConfig, flatten, to_plain, value_at, with_values
+from rewards.support.files import digest
+
+OPERATIONAL = (
+    "name",
+    "runs_dir",
+    "hardware",
+    "wandb",
+    "model.shared_prefix",
+    "reward.max_error_rate",
+    "reward.sql.workers",
+    "rollout.batch_size",
+    "train.gradient_checkpointing",
+    "train.micro_batch_tokens",
+    "train.logging_steps",
+    "train.log_prompts",
+    "train.report_to",
+    "train.save_steps",
+    "train.save_total_limit",
+)
+"""Settings that say where a run goes, how its work is cut and what is logged. They may change between attempts."""
+
+LENGTH = ("train.max_steps", "train.num_train_epochs")
+"""Part of the identity, yet `launch resume` may raise them."""
+
+
+_OPERATIONAL_PREFIXES = tuple(f"{key}." for key in OPERATIONAL)
+
+
+def is_operational(key: str) -> bool:
+    return f"{key}.".startswith(_OPERATIONAL_PREFIXES) or key.endswith(".args.sql.workers")
+
+
+def run_id(config: RunConfig, inputs: list[Any], swept: dict[str, str]) -> str:
+    """`inputs` are digests of the data, the user's code and the model. Sweeping hardware gives a run per value."""
+    settings = {key: value for key, value in flatten(to_plain(config)).items() if not is_operational(key)}
+    return digest([settings, inputs, {key: value for key, value in swept.items() if is_operational(key)}])[:10]
+
+
+def with_operational_settings(config: RunConfig, source: RunConfig) -> RunConfig:
+    return with_values(config, {key: value_at(source, key) for key in OPERATIONAL})

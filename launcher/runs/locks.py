@@ -1,0 +1,35 @@
+"""File locks. The system releases them when their holders die, however they die."""
+
+import contextlib
+import fcntl
+from collections.abc import Iterator
+from pathlib import Path
+
+from rewards.support.errors import InputError
+
+
+@contextlib.contextmanager
+def holding(path: Path) -> Iterator[int]:
+    """Wait for the lock and yield its descriptor. A child that inherits the descriptor holds the lock too."""
+    with contextlib.ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(path.open("a"))
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:
+            raise InputError(
+                f"Cannot lock {path}: {error.strerror}. Set runs_dir to a folder that you can write, "
+                "on a file system with locks."
+            ) from error
+        yield file.fileno()
+
+
+def is_held(path: Path) -> bool:
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False

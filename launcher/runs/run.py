@@ -1,0 +1,150 @@
+"""One run's folder, as the launcher and the workers see it. The trainer's own files are in algorithms/run_folder.py.
+
+Each file has one writer, so nothing is merged: the launcher writes run.json and config.yaml under the store's lock,
+rank 0 writes outcome.json, and the first rank to fail writes the failure.
+"""
+
+import contextlib
+import functools
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+
+from algorithms.config.job import ModelFiles, Sizes
+from launcher.config.schema import RunConfig, algo_schema_name, config_from_plain, from_plain, to_plain
+from rewards.support.errors import InputError
+from rewards.support.files import read_json, write_json, write_text
+
+FORMAT_VERSION = 1
+DISK_FULL = "the disk or your quota is full. Make room and launch again"
+RECORD = "run.json"
+SHARED = ".shared"  # beside the runs: what several of them use
+
+
+@dataclass
+class Attempt:
+    """One time that a launch started the run. SLURM may requeue its job many times."""
+
+    number: int
+    submitted: str
+    executor: str
+    user: str
+    directory: str  # where launch was called, and where the ranks run
+    nodes: int
+    ranks_per_node: int
+    on_gpu: bool
+    sizes: Sizes
+    code: str  # the snapshot of the product; this and the next are relative to SHARED
+    user_code: dict[str, str]  # for each of the user's files, its copy
+    versions: dict[str, str]
+    token: str = ""  # the SLURM job's name, or the name of the lock that a local launch holds
+    array_index: int | None = None
+    job_id: str | None = None
+    cancelled: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+
+@dataclass
+class Record:
+    id: str
+    name: str
+    created: str
+    overrides: list[str]
+    sweep: str | None
+    swept: dict[str, str]
+    model: ModelFiles
+    examples: str  # relative to SHARED
+    algo_schema: str = ""
+    attempts: list[Attempt] = field(default_factory=list)
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass
+class Start:
+    attempt: int
+    time: str
+    host: str
+    step: int  # of the checkpoint that it found
+
+
+@dataclass
+class Outcome:
+    """The workers' last word."""
+
+    attempt: int = 0
+    state: str = ""  # running, requeued, interrupted or completed
+    reason: str | None = None
+    starts: list[Start] = field(default_factory=list)
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.shared = folder.parent / SHARED
+        self.logs = folder / "logs"
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    @functools.cached_property
+    def record(self) -> Record:
+        values = read_json(self.folder / RECORD)
+        version = values.get("format_version") if isinstance(values, dict) else None
+        if not isinstance(version, int):
+            raise InputError(f"{self.folder / RECORD} is missing or damaged. Restore it, or move the folder away.")
+        if version > FORMAT_VERSION:
+            raise InputError(f"{self.folder} has format {version}, from a newer rl-launch. Upgrade to open it.")
+        return from_plain(Record, values)
+
+    @property
+    def attempt(self) -> Attempt | None:
+        return self.record.attempts[-1] if self.record.attempts else None
+
+    def save_record(self) -> None:
+        write_json(self.folder / RECORD, to_plain(self.record))
+
+    def config(self) -> RunConfig:
+        file = self.folder / "config.yaml"
+        try:
+            values = yaml.load(file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+            return config_from_plain(values, self.record.algo_schema)
+        except (OSError, yaml.YAMLError, TypeError, KeyError, AttributeError) as error:
+            raise InputError(f"{file} is missing or damaged. Restore it, or launch the run again.") from error
+
+    def save_config(self, config: RunConfig) -> None:
+        self.record.algo_schema = algo_schema_name(type(config.algo))
+        dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+        write_text(self.folder / "config.yaml", yaml.dump(to_plain(config), Dumper=dumper, sort_keys=False))
+
+    def outcome(self) -> Outcome:
+        return from_plain(Outcome, read_json(self.folder / "outcome.json") or {})
+
+    def save_outcome(self, outcome: Outcome) -> None:
+        write_json(self.folder / "outcome.json", to_plain(outcome))
+
+    def log_file(self, rank: int = 0) -> Path:
+        return self.logs / f"rank-{rank}.log"
+
+    def slurm_folder(self, attempt: Attempt) -> Path:
+        """submitit's script and SLURM's own output. The points of an array have one between them."""
+        return self.logs / "slurm" if attempt.array_index is None else self.shared / "slurm" / attempt.token
+
+    def failure_file(self, attempt: int) -> Path:
+        """Its first line is the cause, and a traceback may follow."""
+        return self.logs / f"failure-{attempt}.txt"
+
+    def record_failure(self, attempt: int, text: str) -> None:
+        """The first failure stands: the other ranks only fail because of it."""
+        with contextlib.suppress(OSError), self.failure_file(attempt).open("x", errors="replace") as file:
+            file.write(text + "\n")
+
+    def failure(self, attempt: int) -> str | None:
+        try:
+            return self.failure_file(attempt).read_text(errors="replace").strip() or DISK_FULL  # no room to say so
+        except FileNotFoundError:
+            return None

@@ -1,0 +1,118 @@
+"""How runs stand, from their files and one look at the queue."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from algorithms.run_folder import Progress
+from launcher import scheduler
+from launcher.runs import locks
+from launcher.runs.run import Attempt, Outcome, Run
+from launcher.scheduler import JobKey, JobState
+
+SLURM_CAUSES = {
+    "OUT_OF_MEMORY": "out of host memory: raise hardware.memory_gb",
+    "TIMEOUT": "time limit reached before the run could save and requeue: raise hardware.signal_seconds",
+    "NODE_FAIL": "node failure",
+    "BOOT_FAIL": "node failure",
+    "DEADLINE": "the job's deadline passed",
+}
+
+
+@dataclass(frozen=True)
+class Status:
+    run: Run
+    state: str  # queued, running, completed, failed, cancelled or interrupted
+    detail: str | None  # why it waits, or what ended it
+    busy: bool  # its processes exist or may yet start, so it must not be started again
+    job_id: str | None
+    starts: int
+    progress: Progress
+
+    @property
+    def max_steps(self) -> int | None:
+        return self.run.attempt.sizes.max_steps if self.run.attempt else None
+
+    @property
+    def seconds_left(self) -> float | None:
+        if self.state != "running" or not self.max_steps or self.progress.step_seconds is None:
+            return None
+        return (self.max_steps - self.progress.step) * self.progress.step_seconds
+
+
+def lock_file(shared: Path, token: str) -> Path:
+    return shared / "locks" / token
+
+
+def statuses(runs: Sequence[Run]) -> list[Status]:
+    unfinished = [run.attempt for run in runs if run.attempt and not _is_completed(run.attempt, run.outcome())]
+    # Processes first and files second: a job that ends in between has written its last word by then.
+    jobs = _slurm_jobs([attempt for attempt in unfinished if attempt.executor == "slurm"])
+    is_held = functools.cache(locks.is_held)
+    return [_status(run, jobs, is_held) for run in runs]
+
+
+def _is_completed(attempt: Attempt, outcome: Outcome) -> bool:
+    return outcome.attempt == attempt.number and outcome.state == "completed"
+
+
+def _slurm_jobs(attempts: list[Attempt]) -> dict[JobKey, JobState] | None:
+    """None if SLURM does not answer."""
+    if not attempts:
+        return {}
+    try:
+        jobs = scheduler.queue({attempt.user for attempt in attempts})
+    except scheduler.SchedulerError:
+        return None
+    gone = [a.job_id for a in attempts if a.job_id and not a.cancelled and (a.token, a.array_index) not in jobs]
+    return (scheduler.history(gone) if gone else {}) | jobs
+
+
+def _status(run: Run, jobs: dict[JobKey, JobState] | None, is_held: Callable[[Path], bool]) -> Status:
+    attempt = run.attempt
+    if attempt is None:
+        return Status(run, "interrupted", "never started", False, None, 0, Progress())
+    held = attempt.executor == "local" and is_held(lock_file(run.shared, attempt.token))
+    job = (jobs or {}).get((attempt.token, attempt.array_index))
+    outcome = run.outcome()
+    said = outcome.state if outcome.attempt == attempt.number else ""
+    failure = None if said == "completed" else run.failure(attempt.number)
+    cause = failure and failure.partition("\n")[0]
+    over = bool(cause) or said == "interrupted"
+
+    detail, busy = None, False
+    if said == "completed":
+        state = "completed"
+    elif job and job.state not in scheduler.ENDED:
+        state, busy = ("running" if job.state in scheduler.ON_NODES else "queued"), True
+        detail = job.reason if state == "queued" and job.reason != "None" else None
+    elif held and not over:
+        state, busy = ("running" if said else "queued"), True
+    elif attempt.executor == "slurm" and jobs is None and not over:
+        state, busy = ("running" if said == "running" else "queued"), True
+        detail = "unknown: SLURM does not answer, so this is what the run last wrote"
+    else:
+        state, detail = _ending(job, cause, said, outcome.reason)
+    if attempt.cancelled and state != "completed":
+        state, detail = "cancelled", None
+        busy = busy and (attempt.executor == "slurm" or bool(said))  # a local point that waits its turn is skipped
+    job_id = attempt.job_id or (job.job_id if job else None)
+    return Status(run, state, detail, busy, job_id, len(outcome.starts), Progress.read(run.folder))
+
+
+def _ending(job: JobState | None, cause: str | None, said: str, reason: str | None) -> tuple[str, str | None]:
+    slurm_said = job.state if job else ""
+    if slurm_said == "CANCELLED" and not cause:
+        return "cancelled", None
+    if slurm_said in SLURM_CAUSES:
+        return "failed", SLURM_CAUSES[slurm_said]
+    if slurm_said == "PREEMPTED":
+        return "interrupted", "preempted and not requeued"
+    if cause:
+        return "failed", cause
+    if said in ("interrupted", "requeued"):
+        return "interrupted", reason
+    if slurm_said == "FAILED":
+        return "failed", "a rank was killed" if said else "the job failed before training began: see launch logs"
+    return "interrupted", "its processes ended without a word" if said else "never started"

@@ -1,0 +1,89 @@
+"""The folder of runs: list them, find one by what the user calls it, and remember sweeps."""
+
+import shutil
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from launcher.config.schema import RunConfig
+from launcher.runs import locks
+from launcher.runs.run import RECORD, SHARED, Record, Run
+from rewards.support.errors import InputError, suggest
+from rewards.support.files import digest, read_json, write_json
+
+
+class Store:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser().resolve()
+        self.shared = self.folder / SHARED
+
+    def lock(self) -> AbstractContextManager[int]:
+        """Held while deciding what to start, so that two launches at one moment start one job."""
+        return locks.holding(self.shared / "lock")
+
+    def runs(self) -> list[Run]:
+        folders = sorted(self.folder.iterdir()) if self.folder.is_dir() else []
+        return [Run(path) for path in folders if not path.name.startswith(".") and (path / RECORD).exists()]
+
+    def latest(self, base_id: str) -> Run | None:
+        """The run with this identity. --fresh adds ID-2, ID-3 and so on, and the last of them is the one."""
+        free = self._generation(base_id)
+        return Run(self.folder / _with_generation(base_id, free - 1)) if free > 1 else None
+
+    def free_id(self, base_id: str) -> str:
+        return _with_generation(base_id, self._generation(base_id))
+
+    def _generation(self, base_id: str) -> int:
+        generation = 1
+        while (self.folder / _with_generation(base_id, generation)).exists():
+            generation += 1
+        return generation
+
+    def create(self, record: Record, config: RunConfig) -> Run:
+        """The folder appears whole or not at all."""
+        scratch = Run(self.folder / f".{record.id}.partial")
+        shutil.rmtree(scratch.folder, ignore_errors=True)
+        scratch.logs.mkdir(parents=True)
+        scratch.record = record
+        scratch.save_config(config)
+        scratch.save_record()
+        run = Run(scratch.folder.rename(self.folder / record.id))
+        run.record = record
+        return run
+
+    def add_to_sweep(self, name: str, ids: list[str]) -> None:
+        write_json(self._sweep_file(name), {"name": name, "runs": list(dict.fromkeys(self._sweep(name) + ids))})
+
+    def _sweep(self, name: str) -> list[str]:
+        return list((read_json(self._sweep_file(name)) or {}).get("runs", []))
+
+    def _sweep_file(self, name: str) -> Path:
+        return self.shared / "sweeps" / f"{digest(name)[:16]}.json"  # a name may hold anything, such as a slash
+
+    def find(self, word: str, *, several: bool = False) -> list[Run]:
+        """The runs of a sweep, or the run with this folder, id, name or start of an id."""
+        for folder in (self.folder / word, Path(word).expanduser()):
+            if word and (folder / RECORD).is_file():
+                return [Run(folder.resolve())]
+        if members := [Run(self.folder / id) for id in self._sweep(word) if (self.folder / id / RECORD).exists()]:
+            return members
+        runs = self.runs()
+        names = {run.id: (read_json(run.folder / RECORD) or {}).get("name", run.id) for run in runs}
+        found = [run for run in runs if names[run.id] == word] or [
+            run for run in runs if word and run.id.startswith(word)
+        ]
+        if len(found) > 1 and not several:
+            raise InputError(f"{word} could be any of {', '.join(run.id for run in found[:10])}. Give the id.")
+        if not found:
+            sweeps = [read_json(file)["name"] for file in (self.shared / "sweeps").glob("*.json")]
+            hint = suggest(word, [*names, *names.values(), *sweeps]) if 0 < len(runs) < 6 else "See launch status."
+            raise InputError(
+                f"There is no run or sweep {word} in {self.folder}. {hint if runs else 'Set runs_dir=DIR.'}"
+            )
+        return found
+
+    def find_all(self, words: list[str], *, several: bool = False) -> list[Run]:
+        return list({run.folder: run for word in words for run in self.find(word, several=several)}.values())
+
+
+def _with_generation(base_id: str, generation: int) -> str:
+    return base_id if generation == 1 else f"{base_id}-{generation}"
