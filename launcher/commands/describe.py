@@ -34,7 +34,7 @@ def main(args: Namespace) -> int:
         say("\nsettings, overridden as train.max_steps=100:")
         for setting in settings_of(composer.finish(composed)):
             say(f"  {setting.key}={textwrap.shorten(json.dumps(to_plain(setting.value)), 90)}")
-            _wrapped(" " * 6, setting.help + (f" One of: {', '.join(setting.choices)}." if setting.choices else ""))
+            _wrapped(" " * 6, setting.description)
         return 0
     keys = [key for key in composed if args.cfg == "all" or (key == "hydra") == (args.cfg == "hydra")]
     shown = OmegaConf.masked_copy(composed, [str(key) for key in keys])

@@ -29,8 +29,9 @@ class Setting(NamedTuple):
         return next(filter(None, listed), ())
 
     @property
-    def help(self) -> str:
-        return _docstrings(self.owner)[self.name]
+    def description(self) -> str:
+        choices = f" One of: {', '.join(self.choices)}." if self.choices else ""
+        return _docstrings(self.owner)[self.name] + choices
 
 
 def settings_of(config: Any, prefix: str = "") -> Iterator[Setting]:

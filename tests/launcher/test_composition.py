@@ -5,12 +5,13 @@ import sys
 import pytest
 import yaml
 
+from launcher.config import reference
 from launcher.config.composition import Composer
 from launcher.config.hardware import parse_minutes
 from launcher.config.points import expand
 from launcher.config.schema import GROUPS
 from launcher.config.settings import settings_of
-from tests.support import launch
+from tests.support import REPOSITORY, launch
 
 
 def compose(*words, config_dir=None):
@@ -20,7 +21,11 @@ def compose(*words, config_dir=None):
 
 @pytest.mark.parametrize("choice", [f"{group}={option}" for group in GROUPS for option in Composer().options(group)])
 def test_every_shipped_option_composes_and_every_key_has_help(choice):
-    assert all(setting.help for setting in settings_of(compose(choice)))
+    assert all(setting.description for setting in settings_of(compose(choice)))
+
+
+def test_the_settings_page_is_current():
+    assert (REPOSITORY / "docs" / "settings.md").read_text() == "\n".join(reference.lines()) + "\n", "run make docs"
 
 
 def test_a_dataset_brings_its_reward_and_the_command_line_wins():

@@ -1,0 +1,36 @@
+"""Print docs/settings.md."""
+
+import itertools
+import json
+from collections.abc import Iterator
+
+from algorithms.config.algo import GRPOConfig
+from launcher.config.composition import Composer
+from launcher.config.schema import GROUPS, RunConfig, to_plain
+from launcher.config.settings import settings_of
+from launcher.runs.identity import is_operational
+
+INTRODUCTION = """\
+# Settings
+
+`make docs` writes this page from the schema. A default here is the schema's, which the chosen options may change:
+`launch --cfg job` prints the result. Settings marked † are not part of a run's id, and may change when it resumes.
+"""
+
+
+def lines() -> Iterator[str]:
+    yield INTRODUCTION
+    yield "| Group | Options |\n|---|---|"
+    for group in GROUPS:
+        yield f"| `{group}` | {', '.join(f'`{option}`' for option in Composer().options(group))} |"
+    settings = sorted(settings_of(RunConfig(algo=GRPOConfig())), key=lambda setting: "." in setting.key)
+    for section, members in itertools.groupby(settings, lambda s: s.key.partition(".")[0] if "." in s.key else "run"):
+        yield f"\n## {section}\n\n| Key | Default | Meaning |\n|---|---|---|"
+        for setting in members:
+            default = "" if setting.value == "???" else f"`{json.dumps(to_plain(setting.value))}`"
+            meaning = setting.description.replace("<", "&lt;")
+            yield f"| `{setting.key}`{' †' * is_operational(setting.key)} | {default} | {meaning} |"
+
+
+if __name__ == "__main__":
+    print("\n".join(lines()))
