@@ -8,6 +8,7 @@ import contextlib
 import logging
 import os
 import shutil
+import tempfile
 import traceback
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from pathlib import Path
 from algorithms.control import Control
 from algorithms.run_folder import MANIFEST, checkpoints_in
 from algorithms.training.ranks import Ranks
-from rewards.support.errors import RunError, describe
+from rewards.support.errors import RunError
 from rewards.support.files import read_json, write_json
 
 log = logging.getLogger(__name__)
@@ -61,13 +62,13 @@ class Checkpoints:
                 _discard(self.folder / name)
                 scratch.rename(self.folder / name)
         except Exception as error:
-            free = shutil.disk_usage(self.folder).free
+            refusal = _why_unwritable(self.folder)
             traceback.clear_frames(error.__traceback__)  # they hold the file open, and with it the space
             shutil.rmtree(scratch, ignore_errors=True)
-            # torch and safetensors each report a full disk with an exception of their own.
+            if refusal is None:
+                raise
             raise RunError(
-                f"Could not write {name}, with {free / 2**30:.1f} GB of disk space free ({describe(error)}). "
-                "Earlier checkpoints are intact. If the disk or your quota is full, make room and launch again."
+                f"Could not write {name}: {refusal}. Earlier checkpoints are intact. Make room and launch again."
             ) from error
 
     def latest(self) -> Path | None:
@@ -124,3 +125,14 @@ def _discard(folder: Path) -> None:
     """Rename first, so that a kill in between leaves no half of a checkpoint under its real name."""
     if folder.exists():
         shutil.rmtree(folder.rename(folder.with_name(f".old-{folder.name}.partial")), ignore_errors=True)
+
+
+def _why_unwritable(folder: Path) -> str | None:
+    """Ask the disk itself: torch and safetensors each report a full one with an obscure error of their own."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(os.urandom(1 << 20))
+            os.fsync(file.fileno())
+    except OSError as error:
+        return error.strerror
+    return None

@@ -74,7 +74,8 @@ def _status(run: Run, jobs: dict[JobKey, JobState] | None, is_held: Callable[[Pa
     if attempt is None:
         return Status(run, "interrupted", "never started", False, None, 0, Progress())
     held = attempt.executor == "local" and is_held(lock_file(run.shared, attempt.token))
-    job = (jobs or {}).get((attempt.token, attempt.array_index))
+    # Accounting knows no indices for an array that was cancelled in its first seconds.
+    job = jobs.get((attempt.token, attempt.array_index), jobs.get((attempt.token, None))) if jobs else None
     outcome = run.outcome()
     said = outcome.state if outcome.attempt == attempt.number else ""
     failure = None if said == "completed" else run.failure(attempt.number)

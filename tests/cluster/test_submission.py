@@ -47,6 +47,8 @@ def test_a_queued_job_keeps_the_request_config_code_and_data_of_its_submission(p
     for name, text in mine.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
+    slurm("sacctmgr", "--immediate", "add", "account", "lab")
+    slurm("sacctmgr", "--immediate", "add", "user", "root", "account=lab")
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "999999")  # as inside an allocation
     monkeypatch.setenv("PYTHONPATH", str(project.folder))
     project.launch(

@@ -49,7 +49,7 @@ def test_a_warning_signal_a_preemption_and_two_kills(project, slurm, expected):
     project.script("die while saving", step=5)
     assert "failed, resuming from step 3" in project.launch(*job, "--wait", code=1).out
     assert sorted(path.name for path in project.run.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-3"]
-    assert list(project.run.glob(".checkpoint-6.partial/zero/*"))
+    assert project.status()["step"] == 6 and "killed" in project.status()["detail"]
 
     project.launch(*job, "--wait")
     assert first_steps(project) == [0, 1, 1, 3, 3]

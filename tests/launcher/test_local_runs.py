@@ -159,7 +159,7 @@ def test_a_full_disk_gives_a_clear_message_and_keeps_the_last_checkpoint(project
         (disk / "ballast").write_bytes(bytes(room.f_bavail * room.f_frsize - 100_000))
         project.unpause()
         assert process.wait() == 1
-        assert re.match(r"Could not write checkpoint-4, with 0.0 GB .* make room", project.status()["detail"])
+        assert re.match(r"Could not write checkpoint-4: No space left .* Make room", project.status()["detail"])
         (disk / "ballast").unlink()
         assert "resuming from step 2" in project.launch(*HARD).out
         assert outcome_of(project.run) == outcome_of(uninterrupted(*HARD))
