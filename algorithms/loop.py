@@ -8,7 +8,7 @@ from algorithms.rollout.samples import rewards_by_group
 from algorithms.schedule import learning_rates
 from algorithms.training.learner import create_learner
 from algorithms.training.ranks import Ranks
-from algorithms.training.session import Session
+from algorithms.training.session import GraderFailure, Session
 from algorithms.training.update import Updater, load_reference
 
 
@@ -34,10 +34,10 @@ def train(algorithm: Algorithm, job: Job, ranks: Ranks, control: Control) -> Non
                 metrics = updater.update(samples, advantages, learning_rate(step), watch)
 
                 session.finish_step(samples, advantages, metrics | watch.metrics())
+                session.evaluate_if_due()
                 if session.is_save_due():
                     session.save(learner.save)
-                session.evaluate_if_due()
-        except Stopped:
+        except (Stopped, GraderFailure):  # both reach all ranks at the same place, with the weights unharmed
             session.save(learner.save)
             raise
         session.save_final_model()

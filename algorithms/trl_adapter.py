@@ -36,6 +36,10 @@ FROM_TRL_LOG = ("loss", "grad_norm", "learning_rate", "kl", "entropy", "clip_rat
 TRL_FOLDER = "trl"  # inside a checkpoint of ours
 
 
+class _NoStepsLeft(Exception):
+    """The last step was saved already. TRL has loaded it, and must not take another."""
+
+
 @dataclass
 class StockGRPO:
     config: GRPOConfig
@@ -57,6 +61,8 @@ class StockGRPO:
             trainer.remove_callback(PrinterCallback)
             try:
                 trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint / TRL_FOLDER))
+            except _NoStepsLeft:
+                pass
             finally:
                 shutil.rmtree(trainer.args.output_dir, ignore_errors=True)
             session.save_final_model()
@@ -117,6 +123,8 @@ class Bridge(TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._evaluate()
+        if self.session.step == self.session.job.sizes.max_steps:
+            raise _NoStepsLeft
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         self.session.control.beat()

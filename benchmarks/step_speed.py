@@ -1,8 +1,8 @@
 """A whole GRPO step: the built-in loop against TRL's GRPOTrainer.
 
 Both get the same model, prompts, reward, threads and allocator settings, each in a process of its own. TRL is used
-directly, with checkpointing off, and is credited with the fastest of the settings below. Each figure is the mean of
-the steps after the first, which pays for warming up.
+directly, with checkpointing off, and is credited with the fastest of the settings below. The first step pays
+for warming up, and is not counted.
 
     make bench
 """
@@ -23,7 +23,7 @@ from benchmarks.workload import LAUNCH, varied_reward
 from launcher.execution.environment import QUIET_AND_QUICK
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT_TOKENS, GROUP, COMPLETION_TOKENS, STEPS = 512, 16, 64, 3
+PROMPT_TOKENS, GROUP, COMPLETION_TOKENS, STEPS = 512, 16, 64, 2
 TRL_SETTINGS: list[dict[str, Any]] = [
     {"per_device_train_batch_size": 1},
     {"per_device_train_batch_size": 4},

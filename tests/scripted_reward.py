@@ -31,6 +31,16 @@ def act(step):
         from algorithms.training.journal import Journal
 
         Journal.save = die  # by then the optimiser's files are written, and the manifest is not
+    if action == "generate slowly":
+        from algorithms.control import Control
+
+        beat, until = Control.beat, time.monotonic() + 18
+
+        def slow_beat(control):
+            beat(control)
+            time.sleep(2 * (time.monotonic() < until))
+
+        Control.beat = slow_beat
     if action == "freeze":
         os.kill(os.getpid(), signal.SIGSTOP)
     if action == "pause until signalled":

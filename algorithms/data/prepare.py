@@ -40,30 +40,39 @@ def open_task(config: DatasetConfig, reward: RewardConfig) -> Task:
 def prepare(config: DatasetConfig, reward: RewardConfig, tokenizer: Any, *, evaluate: bool) -> Prepared:
     """Without a tokenizer, prompts are neither tokenised nor checked for length."""
     task, findings = open_task(config, reward), Findings()
-    fingerprints = []
+    # Split before dropping rows, so that models with different tokenizers are evaluated on the same ones.
+    splits = _read_splits(task, config, evaluate)
+    everything = splits.train + splits.held_out
+    fingerprint = digest([[(e.prompt, e.columns) for e in everything], task.fingerprint(everything)])
+    train, held_out = (task.screen(examples, findings) for examples in (splits.train, splits.held_out))
+    if not train:
+        reasons = "; ".join(f"{reason} ({rows[0]})" for reason, rows in findings.dropped.items())
+        raise InputError(f"No row of {config.path} is usable: {reasons}. Check that the files belong together.")
+    if tokenizer is None:
+        return Prepared(Splits(train, held_out), findings, fingerprint)
+    limit = config.max_prompt_length
+    splits = Splits(*(_tokenize(examples, tokenizer, limit, findings) for examples in (train, held_out)))
+    if not splits.train:
+        longest = max(len(example.prompt_ids) for example in train + held_out)
+        raise InputError(
+            f"No prompt fits dataset.max_prompt_length={limit}. Set dataset.max_prompt_length={longest}."
+            if longest
+            else "Every prompt is empty. Check dataset.prompt_template."
+        )
+    return Prepared(splits, findings, fingerprint, tokenizer.decode(splits.train[0].prompt_ids))
 
-    def load(path: str | None, split: str) -> list[Example]:
-        examples = task.read(path, split)
-        fingerprints.append(digest([[(e.prompt, e.columns) for e in examples], task.fingerprint(examples)]))
-        examples = task.screen(examples, findings)
-        if not examples:
-            reasons = "; ".join(f"{reason} ({rows[0]})" for reason, rows in findings.dropped.items())
-            raise InputError(f"No row of {path} is usable: {reasons}. Check that the files belong together.")
-        return examples if tokenizer is None else _tokenize(examples, tokenizer, config.max_prompt_length, findings)
 
-    examples = load(config.path, config.split)
+def _read_splits(task: Task, config: DatasetConfig, evaluate: bool) -> Splits:
+    examples = task.read(config.path, config.split)
     if not evaluate:
-        splits = Splits(examples, [])
-    elif config.eval_path or config.eval_split:
-        if not config.eval_path and (config.path is None or _same_file(config.path, config.split, config.eval_split)):
-            raise InputError(
-                f"dataset.eval_split={config.eval_split} would evaluate on the training rows. Set dataset.eval_path."
-            )
-        splits = Splits(examples, load(config.eval_path or config.path, config.eval_split or "validation"))
-    else:
-        splits = _hold_out(examples, config.eval_size)
-    rendered = None if tokenizer is None else tokenizer.decode(splits.train[0].prompt_ids)
-    return Prepared(splits, findings, digest(fingerprints), rendered)
+        return Splits(examples, [])
+    if not (config.eval_path or config.eval_split):
+        return _hold_out(examples, config.eval_size)
+    if not config.eval_path and (config.path is None or _same_file(config.path, config.split, config.eval_split)):
+        raise InputError(
+            f"dataset.eval_split={config.eval_split} would evaluate on the training rows. Set dataset.eval_path."
+        )
+    return Splits(examples, task.read(config.eval_path or config.path, config.eval_split or "validation"))
 
 
 def _same_file(path: str, split: str, other_split: str | None) -> bool:
@@ -111,11 +120,4 @@ def _tokenize(examples: list[Example], tokenizer: Any, max_length: int, findings
             findings.dropped[f"the prompt is over dataset.max_prompt_length={max_length}"].append(example.source)
         else:
             kept.append(example)
-    if not kept:
-        longest = max(len(example.prompt_ids) for example in examples)
-        raise InputError(
-            f"No prompt fits dataset.max_prompt_length={max_length}. Set dataset.max_prompt_length={longest}."
-            if longest
-            else "Every prompt is empty. Check dataset.prompt_template."
-        )
     return kept

@@ -1,6 +1,5 @@
 """Read rows from a file, a folder of splits, or the Hub."""
 
-import codecs
 import itertools
 import json
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rewards.support.errors import InputError, describe, suggest
+from rewards.support.files import read_text
 
 SUFFIXES = (".json", ".jsonl", ".parquet")
 
@@ -18,14 +18,14 @@ class Row:
     source: str
     columns: dict[str, Any]
 
-    def find(self, *names: str) -> Any:
-        """The value of the first of these columns that has one, whatever the case and spacing of its name."""
-        by_name = {key.strip().lower(): value for key, value in self.columns.items()}
-        return next((by_name[name.lower()] for name in names if by_name.get(name.lower()) is not None), None)
+    def find(self, *names: str, kind: Any = object) -> Any:
+        """The first value of this kind in these columns, whatever the case and spacing of their names."""
+        values = (value for name in names for key, value in self.columns.items() if key.strip().lower() == name.lower())
+        return next((value for value in values if value is not None and isinstance(value, kind)), None)
 
     def text(self, *names: str) -> str:
-        value = self.find(*names)
-        if value is None or isinstance(value, list | dict):
+        value = self.find(*names, kind=str | int | float)  # Spider's `sql` is a parse tree
+        if value is None:
             raise InputError(
                 f"{self.source} needs text in a column named {' or '.join(names)}. It has: {', '.join(self.columns)}."
             )
@@ -84,7 +84,7 @@ def _read_json(file: Path) -> Iterator[Row]:
 
     `datasets` cannot do this: Arrow wants one type per column, and Spider's own files break that rule.
     """
-    text = _decode(file)
+    text = read_text(file)
     is_array = text.lstrip().startswith("[")
     # Not splitlines(), which also splits at separators that JSON allows inside a string.
     chunks = [text] if is_array else text.split("\n")
@@ -105,17 +105,3 @@ def _read_json(file: Path) -> Iterator[Row]:
             if not isinstance(columns, dict):
                 raise InputError(f"{source} is {columns!r:.40}, but each row must be an object of named columns.")
             yield Row(source, columns)
-
-
-def _decode(file: Path) -> str:
-    try:
-        raw = file.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{file} line {line} is not UTF-8 text. Save the file as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,10 +1,12 @@
 """The few places where CPUs and GPUs need different code."""
 
 import contextlib
+import functools
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
@@ -35,6 +37,29 @@ def float_scores(query: Tensor, key: Tensor) -> Tensor:
 def vocabulary_tile(device: torch.device) -> int:
     """Logits per token that exist at a time: enough to fill a GPU, or few enough to stay in a CPU's cache."""
     return 32_768 if device.type == "cuda" else 1_024
+
+
+def use_fastest_products(model: nn.Module) -> None:
+    """torch multiplies float32 matrices with Intel's MKL, which runs at half speed on AMD's CPUs. oneDNN does not."""
+    cpu = Path("/proc/cpuinfo")
+    if not (torch.backends.mkldnn.is_available() and cpu.exists() and "AuthenticAMD" in cpu.read_text()):
+        return
+    for layer in model.modules():
+        # Adapters are too thin to repay the two changes of layout.
+        if (
+            type(layer) is nn.Linear
+            and layer.weight.is_cpu
+            and layer.weight.dtype == torch.float32
+            and min(layer.weight.shape) >= 128
+        ):
+            layer.forward = functools.partial(_onednn_linear, layer)  # type: ignore[method-assign]
+
+
+def _onednn_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    if not inputs.numel():  # an expert without tokens
+        return nn.functional.linear(inputs, layer.weight, layer.bias)
+    rows = inputs.reshape(-1, inputs.size(-1)).to_mkldnn()
+    return nn.functional.linear(rows, layer.weight, layer.bias).to_dense().view(*inputs.shape[:-1], -1)
 
 
 def memory_metrics(device: torch.device) -> dict[str, float]:

@@ -38,10 +38,14 @@ class Checkpoints:
             write(scratch)
             self.ranks.barrier()
             written = [str(file.relative_to(scratch)) for file in sorted(scratch.rglob("*")) if file.is_file()]
-            # Another node's new files may not be listed here yet, so all ranks' listings are merged.
-            seen = self.ranks.gather(written)
-            names = sorted({name for listing in seen for name in listing})
-            checksums = self._checksums(scratch, names)
+            # Another node's new files may not show here yet, so each is read by one of the ranks that see it.
+            listings = self.ranks.gather(written)
+            names = sorted({name for listing in listings for name in listing})
+            readers = {name: [rank for rank, seen in enumerate(listings) if name in seen] for name in names}
+            mine = [name for i, name in enumerate(names) if readers[name][i % len(readers[name])] == self.ranks.rank]
+            checksums = self._checksums(scratch, mine)
+            if None in checksums.values():
+                raise RunError(f"Files vanished from {scratch} while it was written. Is something else using it?")
             if self.ranks.is_main:
                 write_json(
                     scratch / MANIFEST, {"step": step, "ranks": self.ranks.size, "zero": self.zero, "crc32": checksums}
@@ -100,12 +104,13 @@ class Checkpoints:
         manifest = self.ranks.from_main(read_json(checkpoint / MANIFEST))
         if manifest is None:
             return f"{MANIFEST} is missing or unreadable"
-        actual = self._checksums(checkpoint, list(manifest["crc32"]))
+        actual = self._checksums(checkpoint, list(manifest["crc32"])[self.ranks.rank :: self.ranks.size])
         changed = [name for name, checksum in manifest["crc32"].items() if actual[name] != checksum]
         return f"{changed[0]} is missing or has changed" if changed else None
 
     def _checksums(self, folder: Path, names: list[str]) -> dict[str, int | None]:
-        mine = {name: self._checksum(folder / name) for name in names[self.ranks.rank :: self.ranks.size]}
+        """Of the files that any rank names."""
+        mine = {name: self._checksum(folder / name) for name in names}
         return {name: checksum for part in self.ranks.gather(mine) for name, checksum in part.items()}
 
     def _checksum(self, file: Path) -> int | None:

@@ -13,6 +13,7 @@ import torch
 from algorithms.config.job import Job
 from algorithms.control import Control, Stopped
 from algorithms.data.examples import Splits
+from algorithms.models.device import use_fastest_products
 from algorithms.models.loading import load_tokenizer, load_trainable_model, recompute_layers_in_backward, stop_token_ids
 from algorithms.models.policy import Policy
 from algorithms.models.probe import choose_attention
@@ -30,6 +31,10 @@ from rewards.support.errors import RunError
 log = logging.getLogger(__name__)
 
 FLAT_GROUP_ALARM = 0.9
+
+
+class GraderFailure(RunError):
+    """The reward has crashed on too many completions."""
 
 
 class Session:
@@ -54,6 +59,7 @@ class Session:
         self.control.beat()
         policy = Policy(model, recipe.rollout.temperature)
         if not recipe.algo.runs_stock_trl:
+            use_fastest_products(model)
             longest = max(len(example.prompt_ids) for example in self.data.train + self.data.held_out)
             length = longest + recipe.rollout.max_completion_length
             choose_attention(policy, self.data.train[0].prompt_ids, length, try_sharing=recipe.model.shared_prefix)
@@ -107,7 +113,7 @@ class Session:
         scored = self.step * self.job.recipe.completions_per_step + len(samples)
         rate = (self.journal.tally.grader_errors + len(errors)) / scored
         if rate > limit:
-            raise RunError(
+            raise GraderFailure(
                 f"{errors[0]}. It has failed on {rate:.0%} of completions, over reward.max_error_rate={limit:g}."
             )
         log.warning("%d of %d completions have no reward: %s", len(errors), len(samples), errors[0])

@@ -12,6 +12,7 @@ from algorithms.algorithm import Algorithm
 from algorithms.config.job import Job
 from algorithms.control import Control
 from algorithms.losses import Tokens, Totals
+from algorithms.models.device import use_fastest_products
 from algorithms.models.loading import load_base_model
 from algorithms.models.policy import Pair, Policy
 from algorithms.rollout.samples import Sample
@@ -39,6 +40,7 @@ def load_reference(policy: Policy, job: Job) -> Reference | None:
 
         return without_adapters
     frozen = Policy(load_base_model(job.recipe.model, job.model_files, policy.device), policy.temperature)
+    use_fastest_products(frozen)
     frozen.requires_grad_(False).share_prefix(policy.shares_prefix)
     return lambda pairs: frozen.forward(pairs)[0]
 

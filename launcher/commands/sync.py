@@ -21,8 +21,7 @@ def main(args: Namespace) -> int:
     if not has_wandb_login():
         raise InputError(f"{len(waiting)} attempts wait to be uploaded, but W&B has no login here. Run: wandb login")
     for path in waiting:
-        if subprocess.run(
-            [sys.executable, "-P", "-m", "wandb", "sync", str(path)], stdin=subprocess.DEVNULL
-        ).returncode:
+        subprocess.run([sys.executable, "-P", "-m", "wandb", "sync", str(path)], stdin=subprocess.DEVNULL)
+        if not any(path.glob("*.synced")):  # its exit code is 0 either way
             raise RunError(f"W&B could not upload {path}. The same command goes on from there.")
     return 0

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from launcher.config.schema import (
 from launcher.config.validation import validate
 from rewards.support import plugins
 from rewards.support.errors import InputError, suggest
+from rewards.support.files import BYTE_ORDER_MARKS, read_text, write_text
 
 CONF = ROOT / "conf"
 _OPEN_KEYS = ("hardware.sbatch.", "train.lr_scheduler_kwargs.", "algo.args.", "reward.components.")
@@ -49,6 +51,8 @@ class Composer:
                 f"--config-dir {config_dir} is not a folder. It should hold files like experiment/NAME.yaml."
             )
         register_schemas()
+        if config_dir and (scratch := _without_byte_order_marks(self.folders[-1])):
+            self._scratch, self.folders[-1] = scratch, Path(scratch.name)
 
     def options(self, group: str) -> list[str]:
         return sorted({file.stem for folder in self.folders for file in (folder / group).glob("*.yaml")})
@@ -103,6 +107,8 @@ class Composer:
         if isinstance(cause, ConfigAttributeError | ConfigKeyError) or "Could not override" in headline:
             typed = re.search(r"Could not override '([^']+)'", headline)
             key = typed[1] if typed else str(getattr(cause, "full_key", ""))
+            if key == "experiment":
+                return f"{place}an experiment file must start with the line: # @package _global_"
             if key.startswith(_OPEN_KEYS) and typed:
                 return f"{key} is not in the config. To add it, write +{key}=VALUE."
             defaults = RunConfig(algo=ALGO_SCHEMAS["grpo"]())
@@ -117,6 +123,19 @@ class Composer:
         if isinstance(error, yaml.YAMLError | UnicodeDecodeError):
             return "A config file is not valid YAML in UTF-8: " + " ".join(str(error).split())
         return " ".join(str(error).partition("Config search path")[0].split())
+
+
+def _without_byte_order_marks(folder: Path) -> tempfile.TemporaryDirectory[str] | None:
+    """A copy in plain UTF-8, if one is needed: behind a mark, Hydra does not see a file's `# @package` line."""
+    files = {
+        file: file.read_bytes() for depth in range(3) for file in folder.glob("*/" * depth + "*.yaml") if file.is_file()
+    }
+    if not any(content.startswith(BYTE_ORDER_MARKS) for content in files.values()):
+        return None
+    scratch = tempfile.TemporaryDirectory()
+    for file in files:
+        write_text(scratch.name / file.relative_to(folder), read_text(file))
+    return scratch
 
 
 def _parse_line(parser: OverridesParser, line: str) -> Override:

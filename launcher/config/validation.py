@@ -17,7 +17,10 @@ _BOUNDS = {
     "le": (operator.le, "at most"),
     "lt": (operator.lt, "below"),
 }
-_SBATCH_OPTIONS_WE_SET = ("array", "job-name", "output", "error", "nodes", "ntasks", "ntasks-per-node", "signal")
+_SBATCH_OPTIONS_WE_SET = (
+    *("array", "job-name", "output", "error", "signal", "nodes", "ntasks", "ntasks-per-node"),
+    *("gpus", "gpus-per-node", "gpus-per-task", "ntasks-per-gpu", "gpu-bind"),  # each rank must see its node's GPUs
+)
 MAX_COMPLETIONS_PER_STEP = 1_000_000
 
 

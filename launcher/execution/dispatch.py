@@ -22,7 +22,7 @@ from launcher.planning.slurm_request import Request
 from launcher.runs import identity, locks, snapshot
 from launcher.runs.run import Attempt, Record, Run
 from launcher.runs.status import Status, lock_file, statuses
-from launcher.runs.store import Store
+from launcher.runs.store import Store, with_generation
 from launcher.terminal import say
 from rewards.support.errors import InputError
 from rewards.support.files import read_json
@@ -47,12 +47,17 @@ class Dispatcher:
         token = uuid.uuid4().hex
         with contextlib.ExitStack() as stack:
             with self.store.lock():
-                known = self._settled_statuses(plans)
+                generations = self.store.generations()
+                known = self._settled_statuses(plans, generations)
                 # Every refusal comes before anything is created.
                 decided = [self._decide(plan, known.get(plan.id)) for plan in plans]
                 runs, lines, to_start = [], [], []
                 for number, (plan, (line, todo)) in enumerate(zip(plans, decided, strict=True)):
-                    run = known[plan.id].run if plan.id in known else self._create(plan, number, len(plans))
+                    run = (
+                        known[plan.id].run
+                        if plan.id in known
+                        else self._create(plan, generations.get(plan.id, 0) + 1, number, len(plans))
+                    )
                     runs.append(run)
                     lines.append(line)
                     if todo:
@@ -80,12 +85,14 @@ class Dispatcher:
                 say(f"Fetching the weights of {source.name}.")
                 hub.fetch_weights(source)
 
-    def _settled_statuses(self, plans: Sequence[Plan]) -> dict[str, Status]:
+    def _settled_statuses(self, plans: Sequence[Plan], generations: dict[str, int]) -> dict[str, Status]:
         """By plan id. A run that was cancelled a moment ago is given the time to save and go."""
         if self.fresh:
             return {}
-        find = (lambda id: Run(self.store.folder / id)) if self.resuming else self.store.latest
-        runs = {plan.id: run for plan in plans if (run := find(plan.id))}
+        if self.resuming:
+            generations = {plan.id: 1 for plan in plans}
+        ids = [plan.id for plan in plans if plan.id in generations]
+        runs = {id: Run(self.store.folder / with_generation(id, generations[id])) for id in ids}
         deadline = time.monotonic() + STOPPING_SECONDS
         while True:
             found = dict(zip(runs, statuses(list(runs.values())), strict=True))
@@ -111,10 +118,10 @@ class Dispatcher:
         _check_resharding(run, plan)
         return f"{status.state}, {f'resuming from step {step}' if step else 'starting again'}", _ready(plan)
 
-    def _create(self, plan: Plan, number: int, points: int) -> Run:
+    def _create(self, plan: Plan, generation: int, number: int, points: int) -> Run:
         name = plan.config.name or plan.point.label
         record = Record(
-            id=self.store.free_id(plan.id),
+            id=with_generation(plan.id, generation),
             name=f"{name}-{number}" if points > 1 and plan.config.name in (None, self.sweep) else name,
             created=_now(),
             overrides=plan.point.overrides,
@@ -165,6 +172,7 @@ class Dispatcher:
             code=code,
             user_code=user_code,
             versions=snapshot.library_versions(),
+            warning_seconds=plan.request.warning_seconds if plan.request else None,
         )
 
     def _report(self, runs: list[Run], lines: list[str], started: set[str]) -> None:

@@ -12,6 +12,10 @@ from launcher.execution.following import Follower
 from launcher.runs.run import Attempt, Outcome, Run
 from launcher.terminal import say
 
+KILL_HINTS: dict[int, str] = {
+    signal.SIGKILL: ", as when the machine is out of memory",
+    signal.SIGPROF: ", because it hung in one call for hardware.stall_timeout",
+}
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 
 
@@ -85,7 +89,7 @@ def _record_ending(run: Run, attempt: Attempt, codes: list[int | None], was_aske
         run.save_outcome(Outcome(attempt.number, "interrupted", "stopped before it could save", outcome.starts))
     elif killed:
         rank, number = killed[0]
-        hint = ", as when the machine is out of memory" if number == signal.SIGKILL else ""
+        hint = KILL_HINTS.get(number, "")
         run.failure_file(attempt.number).unlink(missing_ok=True)  # the others only saw it vanish
         run.record_failure(attempt.number, f"rank {rank} was killed by {signal.Signals(number).name}{hint}")
     else:

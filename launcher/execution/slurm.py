@@ -20,8 +20,19 @@ def submit(request: Request, pending: Sequence[Pending]) -> None:
     """The runs share a request and a snapshot. Call under the store's lock."""
     size = scheduler.max_array_size() if len(pending) > 1 else 1
     previous = None
-    for start in range(0, len(pending), size):
-        previous = _submit_array(request, pending[start : start + size], after=previous)
+    while pending:
+        try:
+            previous = _submit_array(request, pending[:size], after=previous)
+            pending = pending[size:]
+        except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError, RuntimeError) as error:
+            size = min(size, len(pending)) // 2
+            if size and "MaxSubmit" in str(error):  # a site's cap on queued jobs: submit as many as it takes
+                continue
+            # The attempts stay: an sbatch that timed out may have queued its job all the same.
+            raise RunError(
+                f"sbatch failed: {' '.join(str(error).split())}\n"
+                "The same command, without any --fresh, submits the runs that are not in the queue."
+            ) from error
 
 
 def _submit_array(request: Request, pending: Sequence[Pending], after: str | None) -> str:
@@ -31,7 +42,7 @@ def _submit_array(request: Request, pending: Sequence[Pending], after: str | Non
     # Recorded before sbatch is called: if this process dies right after it, the job is still found by its name.
     for index, (run, attempt) in enumerate(pending):
         attempt.token, attempt.array_index = name, index if len(pending) > 1 else None
-        run.record.attempts.append(attempt)
+        run.record.attempts[attempt.number - 1 :] = [attempt]
         run.save_record()
 
     options = {option.replace("-", "_"): value for option, value in request.options}
@@ -39,28 +50,22 @@ def _submit_array(request: Request, pending: Sequence[Pending], after: str | Non
         options["dependency"] = f"afterany:{after}"
     # srun has not inherited the job's CPUs per task since SLURM 22.05.
     cpus = [f"--cpus-per-task={options['cpus_per_task']}"] if "cpus_per_task" in options else []
-    try:
-        python = shlex.join(python_command(first_run, first_attempt))
-        executor = submitit.SlurmExecutor(first_run.slurm_folder(first_attempt), python=python)
-        executor.update_parameters(
-            job_name=name,
-            nodes=options.pop("nodes"),
-            ntasks_per_node=options.pop("ntasks_per_node"),
-            array_parallelism=request.max_parallel,
-            setup=list(request.setup),
-            srun_args=["--kill-on-bad-exit=1", *cpus],
-            stderr_to_stdout=True,
-            wckey=None,
-            additional_parameters=options,
-        )
-        with outside_any_job():
-            folders, numbers = [str(run.folder) for run, _ in pending], [attempt.number for _, attempt in pending]
-            jobs = executor.map_array(run_slurm_task, folders, numbers)
-    except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError, RuntimeError) as error:
-        # The attempts stay: an sbatch that timed out may have queued its job all the same.
-        raise RunError(
-            f"sbatch failed: {' '.join(str(error).split())}\nThe same command submits what is not in the queue."
-        ) from error
+    python = shlex.join(python_command(first_run, first_attempt))
+    executor = submitit.SlurmExecutor(first_run.slurm_folder(first_attempt), python=python)
+    executor.update_parameters(
+        job_name=name,
+        nodes=options.pop("nodes"),
+        ntasks_per_node=options.pop("ntasks_per_node"),
+        array_parallelism=request.max_parallel,
+        setup=list(request.setup),
+        srun_args=["--kill-on-bad-exit=1", *cpus],
+        stderr_to_stdout=True,
+        wckey=None,
+        additional_parameters=options,
+    )
+    with outside_any_job():
+        folders, numbers = [str(run.folder) for run, _ in pending], [attempt.number for _, attempt in pending]
+        jobs = executor.map_array(run_slurm_task, folders, numbers)
     for job, (run, attempt) in zip(jobs, pending, strict=True):
         attempt.job_id = job.job_id
         run.save_record()

@@ -7,10 +7,13 @@ shared file, and the run is hung when that file stands still.
 import contextlib
 import faulthandler
 import os
+import signal
 import threading
 import time
 from dataclasses import dataclass
 from typing import NoReturn
+
+import psutil
 
 from algorithms.control import Control
 from launcher.runs.run import Attempt, Run
@@ -27,32 +30,39 @@ class Watchdog:
     patience: float  # seconds
 
     def start(self) -> None:
+        faulthandler.register(signal.SIGPROF, chain=True)
         threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
 
     def _watch(self, parent: int) -> NoReturn:
-        heartbeat = self.run.logs / ".heartbeat"
         is_local = self.attempt.executor == "local"
         pause = min(1 if is_local else 15, self.patience / 4)
-        beats, seen, moved_at = -1, "", time.monotonic()
+        work, seen, moved_at = (-1, -1), "", time.monotonic()
         while True:
-            # For a hang that holds the interpreter's lock, and so stops this thread too.
-            faulthandler.dump_traceback_later(2 * self.patience, exit=True)
+            # A loop that holds the interpreter's lock, such as a runaway regular expression, stops this thread too.
+            # This timer then kills the process. It counts CPU time, so a suspended job is safe from it.
+            signal.setitimer(signal.ITIMER_PROF, self.patience + 2 * pause * (os.cpu_count() or 1))
             with contextlib.suppress(OSError, InputError):  # a file system's hiccup is no reason to stop watching
-                if self.control.beats != beats:
-                    beats, moved_at = self.control.beats, time.monotonic()
-                    heartbeat.write_text(f"{self.rank} {time.time()}")
-                elif (latest := heartbeat.read_text()) != seen:
+                if (done := (self.control.beats, _blocks_moved())) != work:
+                    work, moved_at = done, time.monotonic()
+                    self.run.heartbeat.write_text(f"{self.rank} {time.time()}")
+                elif (latest := self.run.heartbeat.read_text()) != seen:
                     seen, moved_at = latest, time.monotonic()
-                if is_local and os.getppid() != parent:
-                    self.control.ask_to_stop("the end of its launch command")
-                if is_local and Run(self.run.folder).record.attempts[self.attempt.number - 1].cancelled:
-                    self.control.ask_to_stop("launch cancel")
+                self._heed_the_record()
+            if is_local and os.getppid() != parent:
+                self.control.ask_to_stop("the end of its launch command")
             if time.monotonic() - moved_at > self.patience:
                 self._give_up()
             before = time.monotonic()
             time.sleep(pause)
             if time.monotonic() - before > pause + self.patience / 2:  # the whole job was suspended
                 moved_at = time.monotonic()
+
+    def _heed_the_record(self) -> None:
+        latest = Run(self.run.folder).record.attempts[-1]
+        if latest.number != self.attempt.number:  # taken for dead and launched again: two must not write one folder
+            os._exit(1)
+        if latest.cancelled:
+            self.control.ask_to_stop("launch cancel")
 
     def _give_up(self) -> NoReturn:
         self.run.record_failure(
@@ -63,3 +73,12 @@ class Watchdog:
         faulthandler.dump_traceback()
         time.sleep(min(15, self.patience / 4))  # the others get to show theirs before this exit ends them
         os._exit(1)
+
+
+def _blocks_moved() -> int:
+    """Loading or saving a large model is progress too, though it is one long call. Counted in units of 64 MB."""
+    try:
+        counters = psutil.Process().io_counters()
+    except (AttributeError, OSError, ValueError, psutil.Error):  # macOS and some containers keep no count
+        return 0
+    return int(counters.read_bytes + counters.read_chars + counters.write_chars) >> 26

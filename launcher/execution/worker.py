@@ -8,6 +8,8 @@ import os
 import signal
 import socket
 import sys
+import threading
+import time
 import traceback
 from pathlib import Path
 from typing import NoReturn
@@ -45,12 +47,17 @@ class Worker:
     def __init__(self, run: Run, attempt_number: int, rank: int) -> None:
         # First of all, and in place of submitit's handlers, which would requeue without saving.
         self.control = Control()
-        for number, reason in STOP_SIGNALS.items():
-            signal.signal(number, lambda *_, reason=reason: self.control.ask_to_stop(reason))
+        self.signals: set[int] = set()
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._on_signal)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a local launch passes it on as SIGTERM
         self.run = run
         self.rank = rank
         self.attempt: Attempt = run.record.attempts[attempt_number - 1]
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self.signals.add(number)
+        self.control.ask_to_stop(STOP_SIGNALS[signal.Signals(number)])
 
     def work(self, local_rank: int, main_host: str, start: str) -> NoReturn:
         run, attempt = self.run, self.attempt
@@ -61,6 +68,8 @@ class Worker:
             config = run.config()
             if self.rank == 0:
                 self._record_start(config)
+                if attempt.warning_seconds:
+                    threading.Thread(target=self._requeue_in_time, args=[attempt.warning_seconds], daemon=True).start()
             environment.prepare_process(attempt, self.rank, local_rank)
             environment.find_main_rank(run, self.rank, main_host, start)
             code = self._train(config)
@@ -133,17 +142,26 @@ class Worker:
         reason = self.control.stop_reason
         log.info("Stopped by %s. Step %d is saved.", reason, saved_step(self.run.folder))
         self._say("interrupted", f"stopped by {reason}")
-        if (
-            reason == TIME_IS_UP
-            and self.attempt.executor == "slurm"
-            and not Run(self.run.folder).record.attempts[-1].cancelled
-        ):
-            try:
-                scheduler.call("scontrol", "requeue", _own_job_id())
-                self._say("requeued", f"stopped by {reason}")
-            except scheduler.SchedulerError as error:
-                self._say("interrupted", f"its time was up, and SLURM would not requeue it: {error}")
+        if reason == TIME_IS_UP and self.attempt.executor == "slurm":
+            self._requeue()
         return EXIT_STOPPED
+
+    def _requeue_in_time(self, warning_seconds: int) -> None:
+        """A slow reward or a second update cannot be dropped. Better to lose them than to run into the limit."""
+        while self.control.stop_reason != TIME_IS_UP:
+            time.sleep(1)
+        time.sleep(max(warning_seconds - 15, warning_seconds / 2))
+        log.warning("No time is left to save. The run goes on from step %d.", saved_step(self.run.folder))
+        self._requeue()
+
+    def _requeue(self) -> None:
+        if signal.SIGTERM in self.signals or Run(self.run.folder).record.attempts[-1].cancelled:
+            return  # cancelled meanwhile, or preempted, in which case SLURM requeues
+        try:
+            scheduler.call("scontrol", "requeue", _own_job_id())
+            self._say("requeued", f"stopped by {TIME_IS_UP}")
+        except scheduler.SchedulerError as error:
+            self._say("interrupted", f"its time was up, and SLURM would not requeue it: {error}")
 
     def _say(self, state: str, reason: str | None = None) -> None:
         self.run.save_outcome(Outcome(self.attempt.number, state, reason, self.run.outcome().starts))

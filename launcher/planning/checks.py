@@ -6,6 +6,7 @@ import math
 import tempfile
 from pathlib import Path
 
+from algorithms.config.algo import AlgoConfig
 from algorithms.config.optimizers import OPTIMIZERS
 from algorithms.schedule import learning_rates
 from launcher import scheduler
@@ -18,7 +19,7 @@ EXAMPLES_SHOWN = 3
 
 
 def check(plan: Plan) -> None:
-    for step in (_context, _batch, _algorithm, _schedule, _packages, _data, _hardware, _disk):
+    for step in (_context, _batch, _schedule, _packages, _data, _hardware, _disk):
         step(plan)
 
 
@@ -61,8 +62,7 @@ def _batch(plan: Plan) -> None:
         plan.notes.warnings.append(f"A step takes {prompts} prompts, so it repeats some of the {available}.")
 
 
-def _algorithm(plan: Plan) -> None:
-    algo = plan.config.algo
+def check_algorithm(algo: AlgoConfig) -> None:
     if algo.runs_stock_trl:
         if algo.args:
             raise InputError("algo=trl_grpo takes no algo.args. Remove them.")

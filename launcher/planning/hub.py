@@ -74,7 +74,7 @@ def fetch_weights(source: Source) -> None:
     for _, pattern in WEIGHTS:
         if source.commit and not source.has_weights:
             try:
-                _download(source.name, source.commit, [pattern, "*.index.json"])
+                _download(source.name, source.commit, [pattern, *SMALL_FILES])
             except Exception as error:
                 raise _unavailable("model.path", source.name, source.commit, error) from error
     if not source.has_weights:

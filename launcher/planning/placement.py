@@ -35,7 +35,7 @@ def place(hardware: HardwareConfig) -> Placement:
     executor = hardware.executor
     if executor == "auto":
         # A silent controller still means a login node, where nothing may train.
-        executor = "local" if "SLURM_JOB_ID" in os.environ or scheduler.ping() == "absent" else "slurm"
+        executor = "local" if _inside_a_job() or scheduler.ping() == "absent" else "slurm"
     gpus = 0 if hardware.processes else hardware.gpus_per_node
     gpu_bytes = hardware.gpu_memory_gb and hardware.gpu_memory_gb * GB
     if executor == "slurm":
@@ -58,6 +58,12 @@ def place(hardware: HardwareConfig) -> Placement:
     ranks_per_node = gpus or hardware.processes or 1
     device_bytes = gpu_bytes if on_gpu else host_bytes and host_bytes / ranks_per_node
     return Placement(executor, hardware.nodes, ranks_per_node, gpus, on_gpu, device_bytes, host_bytes)
+
+
+def _inside_a_job() -> bool:
+    """salloc's shell has a job's variables, but often stays on the login node."""
+    salloc_shell = "SLURM_JOB_NODELIST" in os.environ and "SLURMD_NODENAME" not in os.environ
+    return "SLURM_JOB_ID" in os.environ and not salloc_shell
 
 
 @functools.cache

@@ -51,6 +51,7 @@ class Planner:
     def plan(self, point: Point) -> Plan:
         config, notes = point.config, Notes()
         user_code = self.user_code(config)
+        checks.check_algorithm(config.algo)
         source, tokenizer_source = self._model_sources(config, notes)
         tokenizer = tokenizer_source and self._tokenizer(tokenizer_source, config)
         data, reward_check = self._data(config, tokenizer_source, tokenizer, notes)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Request:
     options: tuple[tuple[str, str | int | bool], ...]
     setup: tuple[str, ...]
     max_parallel: int
+    warning_seconds: int
 
     @property
     def flags(self) -> list[str]:
@@ -55,7 +57,7 @@ def build_request(
     options |= {
         "nodes": placement.nodes,
         "ntasks-per-node": placement.ranks_per_node,
-        "gpus-per-node": gpus if placement.gpus_per_node and not {"gres", "gpus"} & extra.keys() else None,
+        "gpus-per-node": gpus if not _gpus_in_gres(extra, placement) and placement.gpus_per_node else None,
         "cpus-per-task": None if "cpus-per-gpu" in extra else hardware.cpus_per_task,
         "mem": None if {"mem-per-cpu", "mem-per-gpu"} & extra.keys() else f"{memory_mb}M",
         "time": minutes,
@@ -63,7 +65,15 @@ def build_request(
         "requeue": "no-requeue" not in extra,
     } | extra
     kept = tuple((name, value) for name, value in options.items() if value is not None and value is not False)
-    return Request(kept, tuple(hardware.setup), hardware.max_parallel)
+    return Request(kept, tuple(hardware.setup), hardware.max_parallel, lead)
+
+
+def _gpus_in_gres(extra: dict[str, object], placement: Placement) -> bool:
+    """Some sites want GPUs asked for by --gres. Their number still decides how many ranks there are."""
+    found = re.search(r"(?:^|,)gpu(?::[^,]*?)??(?::(\d+))?(?:,|$)", str(extra.get("gres")))
+    if found and int(found[1] or 1) != placement.gpus_per_node:
+        raise InputError(f"hardware.sbatch.gres={extra['gres']} needs hardware.gpus_per_node={found[1] or 1} as well.")
+    return found is not None
 
 
 @contextlib.contextmanager

@@ -12,7 +12,6 @@ OPERATIONAL = (
     "wandb",
     "model.shared_prefix",
     "reward.max_error_rate",
-    "reward.sql.workers",
     "rollout.batch_size",
     "train.gradient_checkpointing",
     "train.micro_batch_tokens",
@@ -32,7 +31,7 @@ _OPERATIONAL_PREFIXES = tuple(f"{key}." for key in OPERATIONAL)
 
 
 def is_operational(key: str) -> bool:
-    return f"{key}.".startswith(_OPERATIONAL_PREFIXES) or key.endswith(".args.sql.workers")
+    return f"{key}.".startswith(_OPERATIONAL_PREFIXES)
 
 
 def run_id(config: RunConfig, inputs: list[Any], swept: dict[str, str]) -> str:

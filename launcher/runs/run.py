@@ -38,6 +38,7 @@ class Attempt:
     code: str  # the snapshot of the product; this and the next are relative to SHARED
     user_code: dict[str, str]  # for each of the user's files, its copy
     versions: dict[str, str]
+    warning_seconds: int | None = None  # how long before its limit the job is signalled
     token: str = ""  # the SLURM job's name, or the name of the lock that a local launch holds
     array_index: int | None = None
     job_id: str | None = None
@@ -126,6 +127,11 @@ class Run:
 
     def save_outcome(self, outcome: Outcome) -> None:
         write_json(self.folder / "outcome.json", to_plain(outcome))
+
+    @property
+    def heartbeat(self) -> Path:
+        """Rewritten by every rank that is making progress."""
+        return self.logs / ".heartbeat"
 
     def log_file(self, rank: int = 0) -> Path:
         return self.logs / f"rank-{rank}.log"

@@ -1,6 +1,7 @@
 """How runs stand, from their files and one look at the queue."""
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from launcher.runs import locks
 from launcher.runs.run import Attempt, Outcome, Run
 from launcher.scheduler import JobKey, JobState
 
+HEARTBEAT_SECONDS = 120
 SLURM_CAUSES = {
     "OUT_OF_MEMORY": "out of host memory: raise hardware.memory_gb",
     "TIMEOUT": "time limit reached before the run could save and requeue: raise hardware.signal_seconds",
@@ -93,6 +95,8 @@ def _status(run: Run, jobs: dict[JobKey, JobState] | None, is_held: Callable[[Pa
     elif attempt.executor == "slurm" and jobs is None and not over:
         state, busy = ("running" if said == "running" else "queued"), True
         detail = "unknown: SLURM does not answer, so this is what the run last wrote"
+    elif attempt.executor == "slurm" and job is None and said == "running" and not over and _is_beating(run):
+        state, busy, detail = "running", True, "on another cluster, or hidden from this queue"
     else:
         state, detail = _ending(job, cause, said, outcome.reason)
     if attempt.cancelled and state != "completed":
@@ -100,6 +104,10 @@ def _status(run: Run, jobs: dict[JobKey, JobState] | None, is_held: Callable[[Pa
         busy = busy and (attempt.executor == "slurm" or bool(said))  # a local point that waits its turn is skipped
     job_id = attempt.job_id or (job.job_id if job else None)
     return Status(run, state, detail, busy, job_id, len(outcome.starts), Progress.read(run.folder))
+
+
+def _is_beating(run: Run) -> bool:
+    return run.heartbeat.exists() and time.time() - run.heartbeat.stat().st_mtime < HEARTBEAT_SECONDS
 
 
 def _ending(job: JobState | None, cause: str | None, said: str, reason: str | None) -> tuple[str, str | None]:

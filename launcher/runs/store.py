@@ -1,5 +1,6 @@
 """The folder of runs: list them, find one by what the user calls it, and remember sweeps."""
 
+import re
 import shutil
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -24,19 +25,13 @@ class Store:
         folders = sorted(self.folder.iterdir()) if self.folder.is_dir() else []
         return [Run(path) for path in folders if not path.name.startswith(".") and (path / RECORD).exists()]
 
-    def latest(self, base_id: str) -> Run | None:
-        """The run with this identity. --fresh adds ID-2, ID-3 and so on, and the last of them is the one."""
-        free = self._generation(base_id)
-        return Run(self.folder / _with_generation(base_id, free - 1)) if free > 1 else None
-
-    def free_id(self, base_id: str) -> str:
-        return _with_generation(base_id, self._generation(base_id))
-
-    def _generation(self, base_id: str) -> int:
-        generation = 1
-        while (self.folder / _with_generation(base_id, generation)).exists():
-            generation += 1
-        return generation
+    def generations(self) -> dict[str, int]:
+        """For each identity, how many runs it has had. --fresh adds ID-2, ID-3 and so on, and the last one counts."""
+        highest: dict[str, int] = {}
+        for folder in self.folder.iterdir():
+            if found := re.fullmatch(r"([0-9a-f]+)(?:-(\d+))?", folder.name):
+                highest[found[1]] = max(highest.get(found[1], 0), int(found[2] or 1))
+        return highest
 
     def create(self, record: Record, config: RunConfig) -> Run:
         """The folder appears whole or not at all."""
@@ -85,5 +80,5 @@ class Store:
         return list({run.folder: run for word in words for run in self.find(word, several=several)}.values())
 
 
-def _with_generation(base_id: str, generation: int) -> str:
+def with_generation(base_id: str, generation: int) -> str:
     return base_id if generation == 1 else f"{base_id}-{generation}"

@@ -19,6 +19,8 @@ def gold_results(sandbox: Sandbox, queries: Sequence[Query]) -> list[Result]:
     results = {query: Result.from_json(known) for query, entry in entries.items() if (known := read_json(entry))}
     new = [query for query in entries if query not in results]
     for query, result in zip(new, sandbox.run(new), strict=True):
+        if result.timed_out:  # the verdict is kept, so rule out a cold disk or busy neighbours: once more, alone
+            [result] = sandbox.run([query])
         remember(entries[query], vars(result))
         results[query] = result
     return [results[query] for query in queries]

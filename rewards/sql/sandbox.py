@@ -27,6 +27,10 @@ class Result:
     rows: Rows | None = None
     error: str | None = None  # why there are no rows
 
+    @property
+    def timed_out(self) -> bool:
+        return (self.error or "").startswith(sandbox_process.TOO_SLOW)
+
     @classmethod
     def from_json(cls, reply: dict[str, Any]) -> "Result":
         rows = reply.get("rows")
@@ -65,7 +69,7 @@ class Sandbox:
         if not line.endswith(b"\n"):
             process.communicate()
             if process.returncode == -signal.SIGALRM:
-                return Result(error=f"takes more than {self.limits['timeout_seconds']:g} s")
+                return Result(error=f"{sandbox_process.TOO_SLOW} {self.limits['timeout_seconds']:g} s")
             raise SandboxError(f"the SQL process ended with code {process.returncode}")
         self._idle.put(process)
         reply = json.loads(line)

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+TOO_SLOW = "takes more than"
 READ_ONLY_ACTIONS = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 
 
@@ -44,7 +45,7 @@ def execute(database: str, sql: str, timeout_seconds: float, max_rows: int, max_
         except (sqlite3.Error, ValueError) as error:
             if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CORRUPT):
                 return {"broken": str(error)}
-            return {"error": f"takes more than {timeout_seconds:g} s" if time.monotonic() > deadline else str(error)}
+            return {"error": f"{TOO_SLOW} {timeout_seconds:g} s" if time.monotonic() > deadline else str(error)}
 
 
 def _fetch(cursor: sqlite3.Cursor, max_rows: int, max_bytes: int) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Files that several processes and hosts share: atomic writes, content digests and the user's cache."""
 
+import codecs
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -8,6 +10,10 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from rewards.support.errors import InputError
+
+BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 @contextlib.contextmanager
@@ -22,6 +28,20 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def read_text(file: Path) -> str:
+    """A user's text file, as editors save it."""
+    try:
+        raw = file.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
+    try:
+        text = raw.decode("utf-16" if raw.startswith(BYTE_ORDER_MARKS[1:]) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{file} line {line} is not UTF-8 text. Save the file as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
@@ -31,12 +51,16 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, retries: int = 3) -> Any:
     """The value in a file that we wrote, or None if the file is absent or was cut short."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
         return None
+    except OSError as error:
+        if error.errno == errno.ESTALE and retries:  # on NFS, another host has just replaced it
+            return read_json(path, retries - 1)
+        raise
 
 
 def cache_dir() -> Path:

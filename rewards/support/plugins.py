@@ -3,6 +3,9 @@
 import functools
 import pkgutil
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -50,8 +53,27 @@ def run_file(file: Path) -> ModuleType:
     module.__file__ = str(file)  # data files beside the original stay within reach
     sys.modules[module.__name__] = module
     sys.path.append(str(source.parent))  # last, so that its neighbours import but shadow nothing
+    if source != file:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _FrozenNeighbours(file.parent, source.parent))
     try:
         exec(compile(source.read_bytes(), source, "exec"), vars(module))
     except Exception as error:
         raise InputError(f"{file} fails when it is imported: {describe(error)}") from error
     return module
+
+
+@dataclass
+class _FrozenNeighbours:
+    """Imports a frozen module from its copy even if the original folder is on the path, as scripts often put it."""
+
+    original: Path
+    copy: Path
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        """Modules inside a package come here too: one without __init__.py looks its folders up anew each time."""
+        frozen = self.copy.joinpath(*name.split("."))
+        if not (frozen.is_dir() or frozen.with_suffix(".py").exists()):
+            return None
+        folders = [Path(folder).resolve() for folder in (sys.path if path is None else path)]
+        original = self.original / frozen.parent.relative_to(self.copy)
+        return PathFinder.find_spec(name, [str(frozen.parent if f == original else f) for f in folders])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from algorithms.config.model import LoraConfig
+from algorithms.models.device import use_fastest_products
 from algorithms.models.loading import add_adapters, recompute_layers_in_backward
 from algorithms.models.policy import Pair, Policy
 from algorithms.models.probe import choose_attention
@@ -38,6 +39,7 @@ def gradients(model, logprobs):
 def assert_matches_plain_forward(model, *, shared, checkpointing=False):
     expected, expected_entropy = plain(model)
     expected_gradients = gradients(model, expected)
+    use_fastest_products(model)
     policy = Policy(model, TEMPERATURE)
     choose_attention(policy, LONG, max_length=13, try_sharing=True)
     if checkpointing:
@@ -62,6 +64,14 @@ def test_so_do_those_of_adapters(architecture, options):
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.05)
     assert_matches_plain_forward(model, shared=True, checkpointing=True)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("lora", [0, 2])
+def test_so_do_those_of_layers_wide_enough_for_another_matrix_library(lora, checkpointing):
+    model = tiny_network("qwen2", hidden_size=128, intermediate_size=128, initializer_range=0.03)
+    model = add_adapters(model, LoraConfig(r=lora)) if lora else model
+    assert_matches_plain_forward(model, shared=True, checkpointing=checkpointing)
 
 
 UNSHAREABLE = {

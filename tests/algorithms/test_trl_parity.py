@@ -40,7 +40,13 @@ def shared_policy(model):
         {"loss_type": "grpo", "beta": 0.04, "use_bias_correction_kl": False},
         {"loss_type": "dr_grpo", "beta": 0.04, "scale_rewards": "none"},
         {"loss_type": "grpo", "beta": 0.04, "importance_sampling_level": "sequence", "epsilon": 0.05},
-        {"loss_type": "dapo", "beta": 0.0, "importance_sampling_level": "sequence", "scale_rewards": "batch"},
+        {
+            "loss_type": "dapo",
+            "beta": 0.0,
+            "importance_sampling_level": "sequence",
+            "scale_rewards": "batch",
+            "epsilon": 0.02,
+        },
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),
 )

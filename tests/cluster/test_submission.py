@@ -115,6 +115,27 @@ def test_a_submission_that_fails_half_way_goes_on_with_the_rest(project, slurm, 
     assert {status["state"] for status in project.statuses()} == {"cancelled"} and not slurm("squeue", "--noheader")
 
 
+def test_a_cap_on_queued_jobs_lets_as_many_through_as_it_can(project, slurm, sandbox, replace_command):
+    # The sandbox enforces no limits, so this stands in for MaxSubmitJobs=3.
+    replace_command(
+        "sbatch",
+        'last=$(sed -n "s/.*--array=0-\\([0-9]*\\).*/\\1/p" -- "$1" 2>/dev/null)\n'
+        "[ $(($(squeue -h -r | wc -l) + ${last:-0})) -lt 3 ] || { echo AssocMaxSubmitJobLimit >&2; exit 1; }\n"
+        f'exec {sandbox}/bin/sbatch "$@"',
+    )
+    assert "AssocMaxSubmitJobLimit" in project.launch("-m", "seed=range(5)", HELD, code=1).err
+    assert sorted(status["state"] for status in project.statuses()) == ["interrupted"] * 2 + ["queued"] * 3
+
+
+def test_a_job_that_the_queue_does_not_show_is_still_left_alone(project, slurm, replace_command):
+    project.script("pause", step=1)
+    project.launch()
+    project.wait_until_paused()
+    for name in ("squeue", "sacct"):
+        replace_command(name, "true")
+    assert "already running, left alone" in project.launch().out
+
+
 def test_status_asks_once_and_is_right_without_accounting_or_a_controller(project, slurm, sandbox, replace_command):
     project.launch("-m", "seed=1,2", HELD)
     replace_command("sacct", "echo 'Slurm accounting storage is disabled' >&2; exit 1")
@@ -167,4 +188,7 @@ def test_what_slurm_would_never_run_is_refused_before_submission(project, slurm,
 def test_auto_runs_here_when_inside_a_job(project, slurm, monkeypatch):
     assert project.launch("plan", "--json").json[0]["slurm"]
     monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "node1")  # so far, salloc's shell on the login node
+    assert project.launch("plan", "--json").json[0]["slurm"]
+    monkeypatch.setenv("SLURMD_NODENAME", "node1")
     assert project.launch("plan", "--json").json[0]["slurm"] is None

@@ -75,9 +75,9 @@ def test_sigterm_saves_and_a_cancelled_run_stays_cancelled(project, slurm, expec
     assert outcome_of(project.run) == expected
 
 
-def test_requeues_that_make_no_progress_are_bounded(project, slurm):
-    project.script("pause until signalled", step=0)
-    project.launch("hardware=slurm", "hardware.max_idle_requeues=0")
+def test_a_job_that_cannot_stop_in_time_is_requeued_anyway_but_not_for_ever(project, slurm):
+    project.script("pause", step=0)
+    project.launch("hardware=slurm", "hardware.signal_seconds=2", "hardware.max_idle_requeues=0")
     project.wait_until_paused()
     slurm("scancel", "--signal=USR2", project.status()["job_id"])
     assert "Requeued 1 times without saving a new step" in project.wait_for("failed")["detail"]

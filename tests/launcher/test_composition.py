@@ -72,7 +72,7 @@ def test_think2sql_has_the_values_of_its_recipe():
         ("hydra.run.dir=out", "runs_dir"),
         ("name=${nothing}", "nothing"),
         ("train.report_to=[wandb", "Cannot read the override"),
-        ("~train.max_steps", "cannot be removed"),
+        ("~train.optim", "cannot be removed"),
         ("train=3", "train"),
         ("--config-dir nowhere", "is not a folder"),
         ("-m seed=range(1000) algo.beta=range(1000)", "more than 10,000 points"),
@@ -104,7 +104,7 @@ def test_so_is_a_bad_file(tmp_path, text, advice):
     assert result.code == 2 and advice in result.err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_dir_adds_options_that_build_on_ours(tmp_path, encoding):
     files = {
         "hardware/site.yaml": "defaults: [h100x8]\npartition: gpu",
@@ -122,6 +122,12 @@ def test_a_config_dir_adds_options_that_build_on_ours(tmp_path, encoding):
         0.04,
     )
     assert "site" in launch("--help", "--config-dir", tmp_path).out
+
+
+def test_an_experiment_without_its_header_is_told_so(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text("seed: 1")
+    assert "# @package _global_" in launch("--config-dir", tmp_path, "experiment=mine").err
 
 
 def test_cfg_prints_the_config_as_hydra_does():

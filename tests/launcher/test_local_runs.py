@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -70,6 +71,8 @@ def test_a_run_skips_extends_or_starts_afresh_as_asked(project):
     assert outcome_of(run) == outcome_of(whole)
     project.launch("--fresh", "train.max_steps=3")
     assert {status["id"] for status in project.statuses()} == {run.name, f"{run.name}-2", whole.name}
+    shutil.rmtree(run)
+    assert f"{run.name}-2 (grpo-smol135m-custom): already completed" in project.launch("train.max_steps=3").out
 
 
 def test_a_signal_to_the_launch_alone_saves_both_ranks_at_one_step(project, uninterrupted):
@@ -109,11 +112,13 @@ def test_a_crash_on_one_rank_fails_the_run_and_is_named(project):
     assert "in share_of_a" in launch("logs", project.status()["id"][:4]).out
 
 
-def test_a_frozen_rank_ends_the_run(project):
+def test_a_slow_rank_is_waited_for_and_a_frozen_one_ends_the_run(project):
+    project.script("generate slowly", step=0, rank=1)
     project.script("freeze", step=2, rank=1)
     before = set(psutil.Process().children(recursive=True))
     project.launch(TWO, "hardware.stall_timeout=12s", code=1)
     assert project.status()["detail"].startswith("hung: no rank made progress for 12s")
+    assert history(project.run)[1]["time/wait"] > 12
     assert project.status()["step"] == 2 and set(psutil.Process().children(recursive=True)) <= before
 
 

@@ -76,6 +76,13 @@ def test_batches_shrink_to_the_card():
     assert small["generation_batch"] < large["generation_batch"]
 
 
+@pytest.mark.parametrize(
+    ("gres", "ours_too"), [("tmpdisk:100G", True), ("tmpdisk:1,gpu:a100", False), ("gpu:1", False)]
+)
+def test_gpus_are_asked_for_once(gres, ours_too):
+    assert ("--gpus-per-node=1" in plan("hardware=slurm", f"+hardware.sbatch.gres='{gres}'")["slurm"]) == ours_too
+
+
 def test_the_warning_signal_comes_earlier_for_a_larger_checkpoint():
     def lead(*words):
         [flag] = [flag for flag in plan("model=qwen7b", "hardware=h100x8", *words)["slurm"] if "--signal" in flag]
@@ -107,6 +114,7 @@ def test_the_warning_signal_comes_earlier_for_a_larger_checkpoint():
         ("hardware.processes=null hardware.gpus_per_node=99", "torch can use"),
         ("algo=trl_grpo hardware.processes=7 algo.num_generations=8 train.prompts_per_step=1", "prompts_per_step=7"),
         ("hardware=slurm", "SLURM does not answer"),
+        ("hardware=slurm +hardware.sbatch.gres=gpu:a100:4", "needs hardware.gpus_per_node=4"),
         ("runs_dir=/dev/null/runs", "cannot be written"),
         ("hardware.setup=['export\tHF_TOKEN=hf_abcdefghijklmnopqrstuvwxyzabcdefgh']", "holds a token"),
         ("-m rollout.max_completion_length=8,600", "At the point rollout.max_completion_length=600"),
@@ -124,7 +132,7 @@ def test_seven_ranks_take_any_batch(project):
 
 def test_long_prompts_are_dropped_and_counted(project):
     [found] = project.launch("plan", "--json", "dataset.max_prompt_length=7").json
-    assert any(re.match(r"2 rows are dropped .*=7 \(prompts.jsonl line 3; ", note) for note in found["warnings"])
+    assert any(re.match(r"2 rows are dropped .*=7 \(.*prompts.jsonl line 3", note) for note in found["warnings"])
 
 
 def test_the_plan_says_when_prompts_cannot_be_shared(project):
