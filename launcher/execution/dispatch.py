@@ -1,26 +1,24 @@
-"""Decide what launching means for each planned run, freeze those that need to run, and start them."""
+"""Decide what launching means for each planned run, and start those that need it."""
 
 import contextlib
-import datetime
-import getpass
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from algorithms.config.optimizers import OPTIMIZERS
-from algorithms.data.prepare import Prepared
 from algorithms.run_folder import MANIFEST, checkpoints_in, saved_step
 from launcher.config.schema import value_at
 from launcher.execution import local, slurm
+from launcher.execution.freezing import Freezer
 from launcher.planning import hub
 from launcher.planning.plan import Plan
 from launcher.planning.planner import Planner
 from launcher.planning.slurm_request import Request
 from launcher.runs import identity, locks, snapshot
-from launcher.runs.run import Attempt, Record, Run
+from launcher.runs.run import Attempt, Run
 from launcher.runs.status import Status, lock_file, statuses
 from launcher.runs.store import Store, with_generation
 from launcher.terminal import say
@@ -31,6 +29,13 @@ MAX_LINES = 60
 STOPPING_SECONDS = 120
 
 
+class Entry(NamedTuple):
+    run: Run
+    verdict: str
+    attempt: Attempt | None = None  # if it is to start
+    request: Request | None = None  # if that is on SLURM
+
+
 @dataclass
 class Dispatcher:
     store: Store
@@ -39,44 +44,47 @@ class Dispatcher:
     new_code: bool = False  # resume with today's code rather than the snapshot
     resuming: bool = False  # the plans are for runs that exist, and carry their exact ids
     sweep: str | None = None
-    _examples: dict[int, str] = field(default_factory=dict)
 
     def start(self, plans: Sequence[Plan]) -> tuple[list[Run], list[Run]]:
         """All the plans' runs, and those of them that ran here. Jobs are only submitted."""
         self._fetch_weights(plans)
-        token = uuid.uuid4().hex
+        alive = lock_file(self.store.shared, uuid.uuid4().hex)  # held for as long as local runs go on
         with contextlib.ExitStack() as stack:
             with self.store.lock():
-                generations = self.store.generations()
-                known = self._settled_statuses(plans, generations)
-                # Every refusal comes before anything is created.
-                decided = [self._decide(plan, known.get(plan.id)) for plan in plans]
-                runs, lines, to_start = [], [], []
-                for number, (plan, (line, todo)) in enumerate(zip(plans, decided, strict=True)):
-                    run = (
-                        known[plan.id].run
-                        if plan.id in known
-                        else self._create(plan, generations.get(plan.id, 0) + 1, number, len(plans))
-                    )
-                    runs.append(run)
-                    lines.append(line)
-                    if todo:
-                        to_start.append((run, self._freeze(run, todo, is_new=plan.id not in known), todo.request))
-                if self.sweep:
-                    self.store.add_to_sweep(self.sweep, [run.id for run in runs])
-                here = [(run, attempt) for run, attempt, request in to_start if request is None]
+                entries = self._prepare(plans)
+                here = [(entry.run, entry.attempt) for entry in entries if entry.attempt and not entry.request]
                 if here:
-                    alive = stack.enter_context(locks.holding(lock_file(self.store.shared, token)))
-                    stack.callback(lock_file(self.store.shared, token).unlink, missing_ok=True)
+                    descriptor = stack.enter_context(locks.holding(alive))
+                    stack.callback(alive.unlink, missing_ok=True)
                 for run, attempt in here:
-                    attempt.token = token
-                    run.record.attempts.append(attempt)
-                    run.save_record()
-                _submit([(run, attempt, request) for run, attempt, request in to_start if request])
-            self._report(runs, lines, {run.id for run, _, _ in to_start})
+                    attempt.token = alive.name
+                    run.record_attempt(attempt)
+                _submit(entries)
+            self._report(entries)
             if here:
-                local.run_in_turn(here, alive)
-        return runs, [run for run, _ in here]
+                local.run_in_turn(here, descriptor)
+        return [entry.run for entry in entries], [run for run, _ in here]
+
+    def _prepare(self, plans: Sequence[Plan]) -> list[Entry]:
+        generations = self.store.generations()
+        known = self._settled_statuses(plans, generations)
+        decisions = [self._decide(plan, known.get(plan.id)) for plan in plans]  # any refusal comes before any change
+        freezer, entries = Freezer(self.store, self.planner, self.new_code), []
+        for number, (plan, (verdict, todo)) in enumerate(zip(plans, decisions, strict=True)):
+            if plan.id in known:
+                run = known[plan.id].run
+                if todo:
+                    freezer.update(run, todo)
+            else:
+                name = plan.config.name or plan.point.label
+                name += f"-{number}" if len(plans) > 1 and plan.config.name in (None, self.sweep) else ""
+                run = freezer.create(plan, with_generation(plan.id, generations.get(plan.id, 0) + 1), name, self.sweep)
+            entries.append(
+                Entry(run, verdict, freezer.attempt(run, todo), todo.request) if todo else Entry(run, verdict)
+            )
+        if self.sweep:
+            self.store.add_to_sweep(self.sweep, [entry.run.id for entry in entries])
+        return entries
 
     def _fetch_weights(self, plans: Sequence[Plan]) -> None:
         """Outside the lock, since it can take an hour."""
@@ -118,73 +126,17 @@ class Dispatcher:
         _check_resharding(run, plan)
         return f"{status.state}, {f'resuming from step {step}' if step else 'starting again'}", _ready(plan)
 
-    def _create(self, plan: Plan, generation: int, number: int, points: int) -> Run:
-        name = plan.config.name or plan.point.label
-        record = Record(
-            id=with_generation(plan.id, generation),
-            name=f"{name}-{number}" if points > 1 and plan.config.name in (None, self.sweep) else name,
-            created=_now(),
-            overrides=plan.point.overrides,
-            sweep=self.sweep,
-            swept=plan.point.swept,
-            model=plan.model_files,
-            examples=self._store_examples(plan.data),
-        )
-        return self.store.create(record, plan.config)
-
-    def _store_examples(self, data: Prepared | None) -> str:
-        assert data is not None
-        if id(data) not in self._examples:
-            examples = snapshot.Snapshot("data", {"examples.jsonl": data.splits.to_jsonl().encode()})
-            self._examples[id(data)] = f"{examples.store(self.store.shared)}/examples.jsonl"
-        return self._examples[id(data)]
-
-    def _freeze(self, run: Run, plan: Plan, is_new: bool) -> Attempt:
-        shared, last = self.store.shared, run.attempt
-        if not is_new:
-            run.record.model = plan.model_files
-            if not (shared / run.record.examples).exists():
-                run.record.examples = self._store_examples(plan.data)
-            run.logs.mkdir(exist_ok=True)
-            run.save_config(plan.config)
-        if (
-            last
-            and not self.new_code
-            and all((shared / name).exists() for name in (last.code, *last.user_code.values()))
-        ):
-            code, user_code = last.code, last.user_code
-        else:
-            code = snapshot.product_code().store(shared)
-            user_code = {
-                str(file): f"{copy.store(shared)}/{file.name}"
-                for file, copy in self.planner.user_code(plan.config).items()
-            }
-        return Attempt(
-            number=len(run.record.attempts) + 1,
-            submitted=_now(),
-            executor=plan.placement.executor,
-            user=getpass.getuser(),
-            directory=str(Path.cwd()),
-            nodes=plan.placement.nodes,
-            ranks_per_node=plan.placement.ranks_per_node,
-            on_gpu=plan.placement.on_gpu,
-            sizes=plan.sizes,
-            code=code,
-            user_code=user_code,
-            versions=snapshot.library_versions(),
-            warning_seconds=plan.request.warning_seconds if plan.request else None,
-        )
-
-    def _report(self, runs: list[Run], lines: list[str], started: set[str]) -> None:
-        for run, line in list(zip(runs, lines, strict=True))[:MAX_LINES]:
-            job_id = run.attempt and run.attempt.job_id
-            if run.id in started:
-                line += f", submitted as job {job_id}" if job_id else ", runs here"
-            elif job_id and "left alone" in line:
-                line += f" (job {job_id})"
-            say(f"Run {run.id} ({run.record.name}): {line}")
+    def _report(self, entries: list[Entry]) -> None:
+        for run, verdict, attempt, _ in entries[:MAX_LINES]:
+            if attempt:
+                verdict += f", submitted as job {attempt.job_id}" if attempt.job_id else ", runs here"
+            elif run.attempt and run.attempt.job_id:
+                verdict += f" (job {run.attempt.job_id})"
+            say(f"Run {run.id} ({run.record.name}): {verdict}")
+        runs = [entry.run for entry in entries]
         if self.sweep:
-            say(f"Sweep {self.sweep}: {len(runs):,} runs, {len(started):,} started. See: launch status {self.sweep}")
+            started = sum(entry.attempt is not None for entry in entries)
+            say(f"Sweep {self.sweep}: {len(runs):,} runs, {started:,} started. See: launch status {self.sweep}")
         outdated = [run.id for run in runs if run.attempt and run.attempt.code != snapshot.product_code().name]
         if outdated:
             say(
@@ -214,13 +166,10 @@ def _check_resharding(run: Run, plan: Plan) -> None:
         )
 
 
-def _submit(pending: list[tuple[Run, Attempt, Request]]) -> None:
+def _submit(entries: list[Entry]) -> None:
     arrays: dict[tuple[Request, str], list[slurm.Pending]] = defaultdict(list)
-    for run, attempt, request in pending:
-        arrays[request, attempt.code].append((run, attempt))
+    for run, _, attempt, request in entries:
+        if attempt and request:
+            arrays[request, attempt.code].append((run, attempt))
     for (request, _), members in arrays.items():
         slurm.submit(request, members)
-
-
-def _now() -> str:
-    return datetime.datetime.now().astimezone().isoformat(timespec="seconds")

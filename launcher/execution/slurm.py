@@ -42,8 +42,7 @@ def _submit_array(request: Request, pending: Sequence[Pending], after: str | Non
     # Recorded before sbatch is called: if this process dies right after it, the job is still found by its name.
     for index, (run, attempt) in enumerate(pending):
         attempt.token, attempt.array_index = name, index if len(pending) > 1 else None
-        run.record.attempts[attempt.number - 1 :] = [attempt]
-        run.save_record()
+        run.record_attempt(attempt)
 
     options = {option.replace("-", "_"): value for option, value in request.options}
     if after and "dependency" not in options:  # or each part of a split array would run its own max_parallel
@@ -68,5 +67,5 @@ def _submit_array(request: Request, pending: Sequence[Pending], after: str | Non
         jobs = executor.map_array(run_slurm_task, folders, numbers)
     for job, (run, attempt) in zip(jobs, pending, strict=True):
         attempt.job_id = job.job_id
-        run.save_record()
+        run.record_attempt(attempt)
     return str(jobs[0].job_id).partition("_")[0]

@@ -1,7 +1,6 @@
 """One rank of a run, from its first instruction to its exit. It runs from the snapshot."""
 
 import contextlib
-import datetime
 import errno
 import logging
 import os
@@ -22,7 +21,7 @@ from launcher import scheduler
 from launcher.config.schema import RunConfig, to_plain
 from launcher.execution import environment
 from launcher.execution.watchdog import Watchdog
-from launcher.runs.run import DISK_FULL, Attempt, Outcome, Run, Start
+from launcher.runs.run import DISK_FULL, Attempt, Outcome, Run, Start, now
 from rewards.support import plugins
 from rewards.support.errors import InputError, RunError, describe
 
@@ -96,8 +95,7 @@ class Worker:
         starts = run.outcome().starts
         step = saved_step(run.folder)
         idle = sum(start.attempt == number and start.step == step for start in starts)
-        now = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
-        run.save_outcome(Outcome(number, "running", None, [*starts, Start(number, now, socket.gethostname(), step)]))
+        run.save_outcome(Outcome(number, "running", None, [*starts, Start(number, now(), socket.gethostname(), step)]))
         if idle > config.hardware.max_idle_requeues:
             raise RunError(
                 f"Requeued {idle} times without saving a new step. Raise hardware.time so that a step fits, "

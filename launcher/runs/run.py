@@ -5,6 +5,7 @@ rank 0 writes outcome.json, and the first rank to fail writes the failure.
 """
 
 import contextlib
+import datetime
 import functools
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -82,6 +83,10 @@ class Outcome:
     starts: list[Start] = field(default_factory=list)
 
 
+def now() -> str:
+    return datetime.datetime.now().astimezone().isoformat(timespec="seconds")
+
+
 class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -108,6 +113,11 @@ class Run:
 
     def save_record(self) -> None:
         write_json(self.folder / RECORD, to_plain(self.record))
+
+    def record_attempt(self, attempt: Attempt) -> None:
+        """Add the attempt, or save its changes."""
+        self.record.attempts[attempt.number - 1 :] = [attempt]
+        self.save_record()
 
     def config(self) -> RunConfig:
         file = self.folder / "config.yaml"

@@ -72,7 +72,7 @@ def test_think2sql_has_the_values_of_its_recipe():
         ("hydra.run.dir=out", "runs_dir"),
         ("name=${nothing}", "nothing"),
         ("train.report_to=[wandb", "Cannot read the override"),
-        ("~train.optim", "cannot be removed"),
+        ("~seed", "cannot be removed"),
         ("train=3", "train"),
         ("--config-dir nowhere", "is not a folder"),
         ("-m seed=range(1000) algo.beta=range(1000)", "more than 10,000 points"),

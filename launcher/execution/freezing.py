@@ -1,0 +1,78 @@
+"""Turn a plan into files: a run folder, and the data and code of this moment. Call under the store's lock."""
+
+import getpass
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from algorithms.data.prepare import Prepared
+from launcher.planning.plan import Plan
+from launcher.planning.planner import Planner
+from launcher.runs import snapshot
+from launcher.runs.run import Attempt, Record, Run, now
+from launcher.runs.store import Store
+
+
+@dataclass
+class Freezer:
+    store: Store
+    planner: Planner
+    new_code: bool
+    _examples: dict[int, str] = field(default_factory=dict)
+
+    def create(self, plan: Plan, run_id: str, name: str, sweep: str | None) -> Run:
+        record = Record(
+            id=run_id,
+            name=name,
+            created=now(),
+            overrides=plan.point.overrides,
+            sweep=sweep,
+            swept=plan.point.swept,
+            model=plan.model_files,
+            examples=self._store_examples(plan.data),
+        )
+        return self.store.create(record, plan.config)
+
+    def _store_examples(self, data: Prepared | None) -> str:
+        assert data is not None
+        if id(data) not in self._examples:
+            examples = snapshot.Snapshot("data", {"examples.jsonl": data.splits.to_jsonl().encode()})
+            self._examples[id(data)] = f"{examples.store(self.store.shared)}/examples.jsonl"
+        return self._examples[id(data)]
+
+    def update(self, run: Run, plan: Plan) -> None:
+        """Take the settings that may change between attempts, and replace shared files that were removed."""
+        run.record.model = plan.model_files
+        if not (self.store.shared / run.record.examples).exists():
+            run.record.examples = self._store_examples(plan.data)
+        run.logs.mkdir(exist_ok=True)
+        run.save_config(plan.config)
+
+    def attempt(self, run: Run, plan: Plan) -> Attempt:
+        shared, last = self.store.shared, run.attempt
+        if (
+            last
+            and not self.new_code
+            and all((shared / name).exists() for name in (last.code, *last.user_code.values()))
+        ):
+            code, user_code = last.code, last.user_code
+        else:
+            code = snapshot.product_code().store(shared)
+            user_code = {
+                str(file): f"{copy.store(shared)}/{file.name}"
+                for file, copy in self.planner.user_code(plan.config).items()
+            }
+        return Attempt(
+            number=len(run.record.attempts) + 1,
+            submitted=now(),
+            executor=plan.placement.executor,
+            user=getpass.getuser(),
+            directory=str(Path.cwd()),
+            nodes=plan.placement.nodes,
+            ranks_per_node=plan.placement.ranks_per_node,
+            on_gpu=plan.placement.on_gpu,
+            sizes=plan.sizes,
+            code=code,
+            user_code=user_code,
+            versions=snapshot.library_versions(),
+            warning_seconds=plan.request.warning_seconds if plan.request else None,
+        )
