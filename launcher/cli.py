@@ -3,6 +3,7 @@
 import argparse
 import errno
 import importlib
+import io
 import os
 import sys
 from typing import Any, NoReturn
@@ -86,6 +87,8 @@ def run_command(argv: list[str]) -> int:
 
 def main(argv: list[str] | None = None) -> NoReturn:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a login node's locale may be plain ASCII
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         code = run_command(sys.argv[1:] if argv is None else argv)
     except (InputError, RunError) as error:

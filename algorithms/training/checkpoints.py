@@ -9,7 +9,6 @@ import logging
 import os
 import shutil
 import tempfile
-import traceback
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -67,7 +66,9 @@ class Checkpoints:
                 scratch.rename(self.folder / name)
         except Exception as error:
             refusal = _why_unwritable(self.folder)
-            traceback.clear_frames(error.__traceback__)  # they hold the file open, and with it the space
+            for file in scratch.rglob("*"):  # the failed writer keeps its file open, and with it the space
+                with contextlib.suppress(OSError):
+                    os.truncate(file, 0)
             shutil.rmtree(scratch, ignore_errors=True)
             if refusal is None:
                 raise

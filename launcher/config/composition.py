@@ -51,7 +51,7 @@ class Composer:
                 f"--config-dir {config_dir} is not a folder. It should hold files like experiment/NAME.yaml."
             )
         register_schemas()
-        if config_dir and (scratch := _without_byte_order_marks(self.folders[-1])):
+        if config_dir and (scratch := _with_headers_first(self.folders[-1])):
             self._scratch, self.folders[-1] = scratch, Path(scratch.name)
 
     def options(self, group: str) -> list[str]:
@@ -125,16 +125,14 @@ class Composer:
         return " ".join(str(error).partition("Config search path")[0].split())
 
 
-def _without_byte_order_marks(folder: Path) -> tempfile.TemporaryDirectory[str] | None:
-    """A copy in plain UTF-8, if one is needed: behind a mark, Hydra does not see a file's `# @package` line."""
-    files = {
-        file: file.read_bytes() for depth in range(3) for file in folder.glob("*/" * depth + "*.yaml") if file.is_file()
-    }
-    if not any(content.startswith(BYTE_ORDER_MARKS) for content in files.values()):
+def _with_headers_first(folder: Path) -> tempfile.TemporaryDirectory[str] | None:
+    """A cleaned copy, if one is needed: behind a byte-order mark or `---`, Hydra misses a `# @package` line."""
+    files = [file for depth in range(3) for file in folder.glob("*/" * depth + "*.yaml") if file.is_file()]
+    if not any(file.read_bytes().startswith((*BYTE_ORDER_MARKS, b"---")) for file in files):
         return None
     scratch = tempfile.TemporaryDirectory()
     for file in files:
-        write_text(scratch.name / file.relative_to(folder), read_text(file))
+        write_text(scratch.name / file.relative_to(folder), re.sub(r"\A--- *$", "#", read_text(file), flags=re.M))
     return scratch
 
 

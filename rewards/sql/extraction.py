@@ -6,10 +6,12 @@ _FENCE_LABEL = re.compile(r"[ \t]*(?:(?P<sql>sql)\b|(?P<other>(?!select\b|with\b
 
 
 def extract_sql(text: str) -> str:
-    """The last answer block, else the last SQL code fence, else the whole text. A fence in an answer is unwrapped."""
+    """The last answer block, else the last SQL code fence, else the whole text. An answer may be one fence."""
     before_close, closed, _ = text.rpartition("</answer>")
     if closed and "<answer>" in before_close:
-        text = before_close.rpartition("<answer>")[2].partition("</answer>")[0]
+        text = before_close.rpartition("<answer>")[2].partition("</answer>")[0].strip()
+        if not (text.startswith("```") and text.endswith("```")):  # prose around a fence is not the SQL alone
+            return text
     return _last_fence(text).strip()
 
 

@@ -108,7 +108,7 @@ def test_so_is_a_bad_file(tmp_path, text, advice):
 def test_a_config_dir_adds_options_that_build_on_ours(tmp_path, encoding):
     files = {
         "hardware/site.yaml": "defaults: [h100x8]\npartition: gpu",
-        "experiment/mine.yaml": "# @package _global_\ndefaults: [think2sql]\nseed: 7",
+        "experiment/mine.yaml": "---\n# @package _global_\ndefaults: [think2sql]\nseed: 7",
         "config.yaml": "not: ours",
     }
     for name, text in files.items():
