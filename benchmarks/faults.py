@@ -1,28 +1,25 @@
-"""Kill a two-rank ZeRO-2 run 50 times at seeded random moments, and compare it with a run that was left alone.
+"""Kill a two-node ZeRO-2 run 50 times at seeded random moments, and compare it with a run that was left alone.
 
-The run saves after every step, so many kills land in a save. Each is a SIGKILL, of one rank or of all processes. With
---slurm the ranks are two nodes of the cluster that sbatch reaches, which must be this machine, as the tests' is.
+The run saves after every step, so many kills land in a save. Each is a SIGKILL, of one rank or of both. The cluster
+that sbatch reaches must have its nodes on this machine, as tests/cluster/slurm-sandbox does.
 
-    python -m benchmarks.faults [--slurm]
+    python -m benchmarks.faults
 """
 
 import contextlib
 import json
 import os
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
 
-from benchmarks.workload import LAUNCH
 from tests.support import eventually, history, launch, merged, outcome_of, write_task
 from tests.tiny import save_tiny_model
 
-KILLS, STEPS = 50, 400
+KILLS, STEPS = 50, 300
 
 
 def ranks_of(run: Path) -> list[psutil.Process]:
@@ -35,9 +32,9 @@ def ranks_of(run: Path) -> list[psutil.Process]:
     return sorted(found, key=lambda process: process.pid)
 
 
-def main(scratch: Path, on_slurm: bool) -> None:
+def main(scratch: Path) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
-    hardware = ["hardware=slurm", "hardware.nodes=2"] if on_slurm else ["hardware=local", "hardware.processes=2"]
+    hardware = ["hardware=slurm", "hardware.nodes=2"]
     settings = [f"train.max_steps={STEPS}", "train.save_steps=1", "train.logging_steps=2", "train.learning_rate=1e-4"]
     words = merged(write_task(scratch, save_tiny_model(scratch / "model")), [*hardware, *settings, "algo.beta=0.1"])
     assert launch(*words, f"runs_dir={scratch / 'calm'}", "--wait").code == 0
@@ -53,21 +50,17 @@ def main(scratch: Path, on_slurm: bool) -> None:
     draw, steps, in_saves = random.Random(0), [], 0
     for kill in range(KILLS):
         log_size = log.stat().st_size if (log := run / "logs" / "rank-0.log").exists() else 0
-        process = subprocess.Popen([*LAUNCH, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        assert launch(*words).code == 0
         eventually(lambda kill=kill: starts() > kill and len(ranks_of(run)) == 2)
-        if kill % 10:  # every tenth kill comes while the ranks start up
-            eventually(lambda size=log_size: b"ZeRO-2: rank" in log.read_bytes()[size:])
-        time.sleep(draw.uniform(0, 1.0 if kill % 10 else 6.0))
+        if kill % 5:  # every fifth kill comes while the ranks start up or load their checkpoint
+            eventually(lambda size=log_size: b"Saved checkpoint" in log.read_bytes()[size:])
+        time.sleep(draw.uniform(0, 0.6 if kill % 5 else 8.0))
         ranks = ranks_of(run)
-        everything = draw.random() < 1 / 3
-        if everything and not on_slurm:
-            process.kill()
-        for rank in ranks if everything else [draw.choice(ranks)]:
+        for rank in draw.choice([ranks, ranks[:1], ranks[1:]]):
             with contextlib.suppress(psutil.NoSuchProcess):
                 rank.kill()
-        process.wait()
-        steps.append(eventually(lambda: (now := status())["state"] not in ("queued", "running") and now)["step"])
         in_saves += any(run.glob(".*.partial"))
+        steps.append(eventually(lambda: (now := status())["state"] not in ("queued", "running") and now)["step"])
         print(f"kill {kill + 1}: at step {steps[-1]}, {status()['detail']}", flush=True)
     assert launch(*words, "--wait").code == 0
     logged = [entry["step"] for entry in history(run)]
@@ -78,4 +71,4 @@ def main(scratch: Path, on_slurm: bool) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder), "--slurm" in sys.argv)
+        main(Path(folder))

@@ -99,6 +99,11 @@ def _packages(plan: Plan) -> None:
     if (kind.needs_bitsandbytes or config.model.quantization) and not importlib.util.find_spec("bitsandbytes"):
         setting = "model.quantization" if config.model.quantization else f"train.optim={config.train.optim}"
         plan.notes.blockers.append(f"{setting} needs bitsandbytes: pip install bitsandbytes")
+    if kind.needs_bitsandbytes and plan.workload.trained_per_rank >= 2**31:  # ZeRO hands it one flat tensor
+        raise InputError(
+            f"train.optim={config.train.optim} counts a rank's weights in 32 bits, so this model needs at least "
+            f"{plan.workload.model.trained // 2**31 + 1} ranks. Use more GPUs, or train.optim=adamw_torch."
+        )
     if config.hardware.offload_optimizer and kind.needs_bitsandbytes and plan.placement.on_gpu:
         raise InputError(f"train.optim={config.train.optim} cannot be offloaded. Set train.optim=adamw_torch.")
 
@@ -155,9 +160,9 @@ def _hardware(plan: Plan) -> None:
 def _disk(plan: Plan) -> None:
     work = plan.workload
     shortage = f"{plan.config.runs_dir} has {plan.free_disk / GB:.1f} GB free"
-    if work.checkpoint_bytes + work.model_file_bytes > plan.free_disk:
+    if (least := work.checkpoint_bytes + work.model_file_bytes) > plan.free_disk:
         plan.notes.blockers.append(
-            f"{shortage}, and one checkpoint takes {work.checkpoint_bytes / GB:.1f}. Set runs_dir."
+            f"{shortage}, and one checkpoint with the final model takes {least / GB:.1f}. Set runs_dir."
         )
     elif work.disk_bytes > plan.free_disk:
         plan.notes.warnings.append(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import huggingface_hub
 
-from rewards.support.errors import InputError, describe
+from rewards.support.errors import InputError
 from rewards.support.files import digest, file_digest
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py"]
@@ -87,6 +87,6 @@ def _download(name: str, commit: str, patterns: list[str]) -> None:
 
 def _unavailable(key: str, name: str, revision: str, error: Exception) -> Unavailable:
     return Unavailable(
-        f"Cannot fetch {key}={name} at revision {revision} from the Hub ({describe(error):.120}). Check the name "
+        f"Cannot fetch {key}={name} at revision {revision} from the Hub ({type(error).__name__}). Check the name "
         f"and the connection, run `hf auth login` if the model is gated, or set {key} to a local folder."
     )

@@ -69,6 +69,11 @@ def test_a_run_that_does_not_fit_is_refused_with_settings_that_do(words):
     )
 
 
+def test_a_slice_too_large_for_bitsandbytes_is_refused():
+    refused = launch("plan", "experiment=think2sql", "hardware=h200x8", "hardware.gpus_per_node=2")
+    assert refused.code == 2 and "needs at least 4 ranks" in refused.err
+
+
 def test_batches_shrink_to_the_card():
     words = ["model=qwen7b", "hardware=slurm", "rollout.max_completion_length=4096", "train.prompts_per_step=16"]
     small, large = (plan(*words, f"hardware.gpu_memory_gb={size}") for size in (24, 80))
