@@ -62,6 +62,8 @@ def test_splits_come_from_a_folder_and_text_stays_text(tmp_path):
     splits = load("task.Task", path=str(tmp_path), split="fit", eval_split="test", prompt_template="Q: {prompt}").splits
     assert [example.prompt[0]["content"] for example in splits.train] == ["Q: " + row["prompt"] for row in ROWS]
     assert [example.columns for example in splits.held_out] == [{"answer": "8"}]
+    splits = load("task.Task", path=str(tmp_path / "test.parquet"), eval_path=str(tmp_path / "fit.jsonl")).splits
+    assert (len(splits.train), len(splits.held_out)) == (1, 2)
 
 
 def test_a_hub_name_goes_to_the_datasets_library(monkeypatch, shop):

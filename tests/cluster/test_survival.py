@@ -81,3 +81,17 @@ def test_a_job_that_cannot_stop_in_time_is_requeued_anyway_but_not_for_ever(proj
     project.wait_until_paused()
     slurm("scancel", "--signal=USR2", project.status()["job_id"])
     assert "Requeued 1 times without saving a new step" in project.wait_for("failed")["detail"]
+
+
+def test_a_point_of_an_array_is_requeued_alone(project, slurm):
+    project.launch("-m", "seed=1,2", "train.max_steps=2", "+hardware.sbatch.hold=true")
+    first, last = (status["job_id"] for status in sorted(project.statuses(), key=lambda status: status["job_id"]))
+    slurm("scontrol", "release", first)
+    eventually(lambda: any(status["state"] == "completed" for status in project.statuses()))
+    project.script("pause until signalled", step=1)
+    slurm("scontrol", "release", last)
+    project.wait_until_paused()
+    slurm("scancel", "--signal=USR2", last)
+    project.launch("-m", "seed=1,2", "train.max_steps=2", "--wait")
+    found = {status["job_id"]: (status["starts"], status["attempts"]) for status in project.statuses()}
+    assert found == {first: (1, 1), last: (2, 1)}
