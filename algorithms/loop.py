@@ -4,12 +4,12 @@ from algorithms.algorithm import Algorithm
 from algorithms.config.job import Job
 from algorithms.control import Control, Stopped
 from algorithms.data.order import prompts_of_step
-from algorithms.rollout.samples import rewards_by_group
+from algorithms.models.reference import load_reference
 from algorithms.schedule import learning_rates
 from algorithms.training.learner import create_learner
 from algorithms.training.ranks import Ranks
 from algorithms.training.session import GraderFailure, Session
-from algorithms.training.update import Updater, load_reference
+from algorithms.training.update import Updater
 
 
 def train(algorithm: Algorithm, job: Job, ranks: Ranks, control: Control) -> None:
@@ -21,6 +21,7 @@ def train(algorithm: Algorithm, job: Job, ranks: Ranks, control: Control) -> Non
         learning_rate = learning_rates(recipe.train, job.sizes.max_steps)
         if checkpoint := session.restore():
             learner.load(checkpoint)
+            algorithm.state = dict(session.journal.tally.algorithm)
         try:
             session.evaluate_if_due()
             for step in range(session.step, job.sizes.max_steps):
@@ -30,10 +31,13 @@ def train(algorithm: Algorithm, job: Job, ranks: Ranks, control: Control) -> Non
 
                 samples = session.collector.sample(prompts, group_size, (recipe.seed, step), session.state, watch)
                 session.check_grader(samples)
-                advantages = algorithm.advantages(rewards_by_group(samples, group_size)).flatten().tolist()
-                metrics = updater.update(samples, advantages, learning_rate(step), watch)
+                rollout = updater.measure(samples, watch)
+                credit = algorithm.credit(rollout)
+                with watch.phase("update"):
+                    metrics = updater.update(samples, rollout, credit, step, learning_rate(step))
 
-                session.finish_step(samples, advantages, metrics | watch.metrics())
+                session.journal.tally.algorithm = dict(algorithm.state)
+                session.finish_step(samples, credit.per_completion(rollout.mask), metrics | watch.metrics())
                 session.evaluate_if_due()
                 if session.is_save_due():
                     session.save(learner.save)

@@ -1,7 +1,7 @@
 """The pieces of a policy-gradient loss, as pure functions of tensors.
 
-A micro-batch's loss is its part of the whole step's loss: a sum over its own tokens, divided by a count over all
-ranks and micro-batches. The parts add up, so how a step is cut never changes its gradient.
+A micro-batch's loss is its part of a whole update's loss: a sum over its own tokens, divided by a count over all
+ranks and micro-batches. The parts add up, so how an update is cut never changes its gradient.
 """
 
 from dataclasses import dataclass
@@ -14,16 +14,20 @@ from torch import Tensor
 class Tokens:
     """One micro-batch. Tensors are [completions, tokens] unless noted, and 0 on padding."""
 
-    logprobs: Tensor  # under the current policy; the only one with a gradient
+    logprobs: Tensor  # under the current policy; it has a gradient, as have entropy and values
     old_logprobs: Tensor  # under the policy that sampled
     ref_logprobs: Tensor | None  # under the starting model; None at beta 0
-    advantages: Tensor  # [completions, 1]
+    advantages: Tensor  # or [completions, 1]
     mask: Tensor  # 1 where a token counts
+    entropy: Tensor
+    values: Tensor | None = None  # the critic's, now
+    old_values: Tensor | None = None  # and when sampling
+    returns: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Totals:
-    """Counts over the whole step, masked completions left out."""
+    """Counts over the whole update, masked completions left out."""
 
     completions: int
     tokens: int
@@ -49,6 +53,13 @@ def clipped_surrogate(ratio: Tensor, advantages: Tensor, low: float, high: float
     loss = -torch.min(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
     below, above = (ratio < 1 - low) & (advantages < 0), (ratio > 1 + high) & (advantages > 0)
     return loss, {"clip_ratio/low_mean": below, "clip_ratio/high_mean": above, "clip_ratio/region_mean": below | above}
+
+
+def clipped_value_loss(tokens: Tokens, clip: float) -> Tensor:
+    """Half the critic's squared error, with nothing gained by moving further than `clip` from the old value."""
+    assert tokens.values is not None and tokens.old_values is not None and tokens.returns is not None
+    clipped = tokens.values.clamp(tokens.old_values - clip, tokens.old_values + clip)
+    return 0.5 * torch.max((tokens.values - tokens.returns).square(), (clipped - tokens.returns).square())
 
 
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:

@@ -20,8 +20,9 @@ from algorithms.config.job import Job
 from algorithms.control import Control, Stopped
 from algorithms.grpo import GRPO
 from algorithms.models.loading import switch_dropout_off
-from algorithms.rollout.samples import Sample, rewards_by_group
+from algorithms.rollout.samples import Completion, Sample, rewards_by_group
 from algorithms.training.metrics import Metrics, Stopwatch, average
+from algorithms.training.optimizer import optimizer_class
 from algorithms.training.ranks import Ranks
 from algorithms.training.session import Session
 
@@ -29,8 +30,7 @@ SAME_NAME = {
     "algo": "num_generations num_iterations beta mask_truncated_completions loss_type scale_rewards epsilon "
     "epsilon_high importance_sampling_level use_bias_correction_kl",
     "rollout": "max_completion_length temperature top_k top_p",
-    "train": "learning_rate lr_scheduler_type lr_scheduler_kwargs optim adam_beta1 adam_beta2 adam_epsilon "
-    "weight_decay max_grad_norm gradient_checkpointing",
+    "train": "learning_rate lr_scheduler_type lr_scheduler_kwargs weight_decay max_grad_norm gradient_checkpointing",
 }
 FROM_TRL_LOG = ("loss", "grad_norm", "learning_rate", "kl", "entropy", "clip_ratio/")
 TRL_FOLDER = "trl"  # inside a checkpoint of ours
@@ -58,6 +58,7 @@ class StockGRPO:
                 train_dataset=datasets.Dataset.from_list(rows),
                 callbacks=[bridge],
             )
+            trainer.optimizer_cls_and_kwargs = optimizer_class(job.recipe.train)
             trainer.remove_callback(PrinterCallback)
             try:
                 trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint / TRL_FOLDER))
@@ -114,8 +115,10 @@ class Bridge(TrainerCallback):
 
     def reward(self, completion_ids: list[list[int]], row: list[int], **_: Any) -> list[float | None]:
         session, examples = self.session, self.session.data.train
+        stop_ids = session.collector.engine.referee.stop_ids
+        completions = [Completion(ids, [True] * len(ids), truncated=ids[-1] not in stop_ids) for ids in completion_ids]
         with self.watch.phase("reward"):
-            results = session.collector.score([examples[index] for index in row], completion_ids, session.state)
+            results = session.collector.score([examples[index] for index in row], completions, session.state)
         all_rows = [index for share in session.ranks.gather(row) for index in share]
         self.samples = session.collector.gather([examples[index] for index in all_rows], results)
         session.check_grader(self.samples)
@@ -137,7 +140,9 @@ class Bridge(TrainerCallback):
         if len(self.logs) < args.num_iterations:
             return
         advantages = self.grpo.advantages(rewards_by_group(self.samples, args.num_generations)).flatten().tolist()
-        session.finish_step(self.samples, advantages, average(self.logs) | self.watch.metrics())
+        session.finish_step(
+            self.samples, advantages, average(self.logs) | self.watch.metrics() | {"updates": len(self.logs)}
+        )
         self.logs.clear()
         try:
             self._evaluate()

@@ -33,6 +33,34 @@ class SqlConfig:
 
 
 @dataclass
+class MathConfig:
+    timeout_seconds: Annotated[float, Gt(0)] = 5.0
+    """An answer that takes longer to compare with the gold is wrong."""
+    workers: Annotated[int, Ge(1)] = 2
+    """Answers that are compared at once, per rank."""
+
+
+@dataclass
+class RewardModelConfig:
+    path: str | None = None
+    """For reward=model: a sequence classifier or reward model, as a Hub name or a folder."""
+    revision: str = "main"
+    """A Hub branch, tag or commit."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with it."""
+    label: str | None = None
+    """The class to reward. null: its only output, or the second of two."""
+    output: Annotated[str, Literal["auto", "logit", "probability"]] = "auto"
+    """auto: the logit of a model with one output, and else the class's probability."""
+    include_prompt: bool = True
+    """Show it the prompt before the completion, through its chat template if it has one."""
+    max_length: Annotated[int, Ge(8)] = 4096
+    """A text with more tokens than this, or than the model takes, loses its start."""
+    batch_size: Annotated[int, Ge(1)] = 16
+    """Texts that it scores at once."""
+
+
+@dataclass
 class RewardConfig:
     components: dict[str, Component] = field(default_factory=dict)
     """The reward is the weighted sum of these. Each is logged under its name."""
@@ -41,6 +69,8 @@ class RewardConfig:
     max_error_rate: Annotated[float, Ge(0), Le(1)] = 0.1
     """The run stops when a component has crashed on more than this share of all completions so far."""
     sql: SqlConfig = field(default_factory=SqlConfig)
+    math: MathConfig = field(default_factory=MathConfig)
+    model: RewardModelConfig = field(default_factory=RewardModelConfig)
 
     def all_components(self) -> dict[str, Component]:
         own = {short_name(self.function): Component(self.function)} if self.function else {}

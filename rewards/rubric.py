@@ -5,6 +5,8 @@ A completion ends in one of three ways, which must not be confused:
 - scored: a number, and a low one for a wrong answer;
 - unscorable: every component returned None, because the example allows no verdict;
 - broken: a component raised or returned NaN. That says nothing about the answer, so it gets no reward, not zero.
+
+A component that needs a model names it in its `needs`, and is handed a callable under that keyword.
 """
 
 import asyncio
@@ -13,7 +15,7 @@ import inspect
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +33,7 @@ class Answer:
     text: str
     token_ids: Sequence[int]
     columns: dict[str, Any]
+    transcript: str | None = None  # the text with tools' results in their places
 
 
 @dataclass
@@ -42,12 +45,20 @@ class Score:
 
 
 class Rubric:
-    def __init__(self, config: RewardConfig) -> None:
+    def __init__(self, config: RewardConfig, helpers: Mapping[str, Any] | None = None) -> None:
+        """Without `helpers`, components that need one are left out, and listed in `deferred`."""
         components = config.all_components()
         if not components:
             raise InputError("The reward is empty. Set reward.function=file.py:name, or choose another reward=.")
         self.weights = {name: component.weight for name, component in components.items()}
-        self.functions = {name: _build(name, component) for name, component in components.items()}
+        self.functions: dict[str, Callable[..., Any]] = {}
+        self.deferred = []
+        for name, component in components.items():
+            function, needs = _build(name, component), needs_of(component)
+            if needs and helpers is None:
+                self.deferred.append(name)
+            else:
+                self.functions[name] = functools.partial(function, **{need: (helpers or {})[need] for need in needs})
 
     def score(self, answers: Sequence[Answer], trainer_state: Any = None) -> list[Score]:
         scores = [Score() for _ in answers]
@@ -72,6 +83,10 @@ class Rubric:
         return scores
 
 
+def needs_of(component: Component) -> tuple[str, ...]:
+    return tuple(getattr(plugins.load(component._target_), "needs", ()))
+
+
 def _build(name: str, component: Component) -> Callable[..., Any]:
     target: Any = plugins.load(component._target_)
     is_class = inspect.isclass(target)
@@ -90,6 +105,7 @@ def _trl_arguments(answers: Sequence[Answer]) -> dict[str, Any]:
             for answer in answers
         ],
         "completion_ids": [answer.token_ids for answer in answers],
+        "transcripts": [answer.text if answer.transcript is None else answer.transcript for answer in answers],
     }
 
 

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from algorithms.control import Control
+
 REPOSITORY = Path(__file__).resolve().parent.parent
 SHARED_DATA = Path(os.environ.get("RL_LAUNCH_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
 LAUNCH = [sys.executable, "-P", "-m", "launcher.cli"]
@@ -173,3 +175,20 @@ def assert_close(run, other):
     for key in ("loss", "grad_norm", "entropy"):
         assert [e.get(key, 0) for e in history(run)] == pytest.approx([e.get(key, 0) for e in history(other)], abs=1e-4)
     torch.testing.assert_close(weights(run), weights(other), atol=2e-5, rtol=0)
+
+
+def column(run, key):
+    return [entry[key] for entry in history(run) if key in entry]
+
+
+class StopAfter(Control):
+    """Asks to stop at some moment of the work, as a signal would."""
+
+    def __init__(self, beats):
+        super().__init__()
+        self.limit = beats
+
+    def beat(self):
+        super().beat()
+        if self.beats >= self.limit:
+            self.ask_to_stop("the test")

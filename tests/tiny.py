@@ -39,8 +39,8 @@ def tiny_network(model_type="llama", **changes):
     return AutoModelForCausalLM.from_config(config).eval()
 
 
-def tiny_tokenizer():
-    letters = Tokenizer(models.BPE({token: number for number, token in enumerate(TOKENS)}, [], unk_token="<unk>"))
+def tiny_tokenizer(tokens=TOKENS):
+    letters = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, [], unk_token="<unk>"))
     letters.decoder = decoders.Fuse()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="<end>", unk_token="<unk>")
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}.{% endfor %}"

@@ -12,6 +12,8 @@ class DatasetConfig:
     """The class that turns this kind of dataset's rows into examples."""
     path: str | None = None
     """A JSON, JSONL or Parquet file, a folder of them named by split, or a Hub name."""
+    subset: str | None = None
+    """Which of a Hub dataset's configurations."""
     split: str = "train"
     """The split to train on, if path is a folder or a Hub name."""
     db_root: str | None = None

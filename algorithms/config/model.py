@@ -1,7 +1,7 @@
 """The `model` settings."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt
 
@@ -28,6 +28,8 @@ class ModelConfig:
     """A Hub branch, tag or commit. A run pins the commit."""
     tokenizer: str | None = None
     """A Hub name or folder to take the tokenizer from. null: the model's own."""
+    tokenizer_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Options for AutoTokenizer.from_pretrained, as +model.tokenizer_kwargs.NAME=VALUE."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
     dtype: Annotated[str, Literal["auto", "float32", "bfloat16"]] = "auto"

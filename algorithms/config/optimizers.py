@@ -31,10 +31,11 @@ OPTIMIZERS = {
     # fused: the other implementations make a temporary copy of the whole state in each step.
     "adamw_torch": OptimizerKind("torch.optim.AdamW", 8, _ADAM, {"fused": True}),
     "adamw_8bit": OptimizerKind("bitsandbytes.optim.AdamW8bit", 2, _ADAM),
+    "lion": OptimizerKind("lion_pytorch.Lion", 4, ("betas",)),
     "lion_8bit": OptimizerKind("bitsandbytes.optim.Lion8bit", 1, ("betas",)),
-    "lion_32bit": OptimizerKind("bitsandbytes.optim.Lion32bit", 4, ("betas",)),
     "rmsprop": OptimizerKind("torch.optim.RMSprop", 4, options={"foreach": False}),
     "sgd": OptimizerKind("torch.optim.SGD", 0),
 }
 OPTIMIZERS["adamw_torch_fused"] = OPTIMIZERS["adamw_torch"]
+OPTIMIZERS["lion_32bit"] = OPTIMIZERS["lion"]
 OPTIMIZERS["adamw_bnb_8bit"] = OPTIMIZERS["adamw_8bit"]

@@ -1,15 +1,54 @@
 """The `rollout` settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from annotated_types import Ge, Gt, Le
+
+from rewards.support.plugins import short_name
+
+BUILT_IN_TOOLS = ("COMPUTE", "SEARCH")
+
+
+@dataclass
+class ToolsConfig:
+    use: list[str] = field(default_factory=list)
+    """The tools that the model may call: COMPUTE, SEARCH, and your own functions as file.py:name."""
+    describe: bool = True
+    """Tell the model of them in the system message."""
+    max_turns: Annotated[int, Ge(1)] = 4
+    """Calls that are answered. One more cuts the completion off."""
+    timeout_seconds: Annotated[float, Gt(0)] = 5.0
+    """A call that takes longer is killed, and its result is an error."""
+    max_output_tokens: Annotated[int, Ge(1)] = 256
+    """A longer result is cut. Results count towards the completion's length."""
+    workers: Annotated[int, Ge(1)] = 2
+    """Calls of one tool that run at once, per rank."""
+    search_corpus: str | None = None
+    """What SEARCH looks in: a dataset as in dataset.path, or a .txt file of passages between empty lines."""
+    search_results: Annotated[int, Ge(1)] = 3
+    """Passages that SEARCH returns."""
+
+    @property
+    def targets(self) -> dict[str, str]:
+        """By the name that the model calls."""
+        return {short_name(target): target for target in self.use}
 
 
 @dataclass
 class RolloutConfig:
     max_completion_length: Annotated[int, Ge(1)] = 256
     """A completion is cut off after this many tokens."""
+    max_total_length: Annotated[int | None, Ge(2)] = None
+    """Or when it has this many together with its prompt."""
+    min_completion_length: Annotated[int, Ge(0)] = 0
+    """No stop token is sampled before this many tokens."""
+    stop: list[str] = field(default_factory=list)
+    """A completion ends with the token that completes one of these strings."""
+    stop_at_box: bool = False
+    """A completion ends with the line that holds a complete boxed answer."""
+    skip_special_tokens: bool = True
+    """Leave special tokens out of the text that rewards see."""
     temperature: Annotated[float, Gt(0)] = 1.0
     """For sampling and log-probabilities alike. The model's own generation settings are never used."""
     top_k: Annotated[int, Ge(0)] = 0
@@ -20,3 +59,10 @@ class RolloutConfig:
     """Leave out tokens less likely than this share of the likeliest."""
     batch_size: Annotated[int | None, Ge(1)] = None
     """Completions that a rank generates at once. null: as many as fit in memory."""
+    tools: ToolsConfig = field(default_factory=ToolsConfig)
+
+    def room_after(self, prompt_tokens: int) -> int:
+        """The most tokens that a completion of such a prompt may have."""
+        if self.max_total_length is None:
+            return self.max_completion_length
+        return min(self.max_completion_length, self.max_total_length - prompt_tokens)

@@ -64,6 +64,8 @@ class TrainConfig:
     """Checkpoints to keep. With 2 there is one to fall back on."""
     log_prompts: Annotated[int | None, Ge(0)] = None
     """Prompts per step whose completions go into completions.jsonl. null: all."""
+    log_columns: list[str] = field(default_factory=list)
+    """Dataset columns to write beside each completion."""
     report_to: Annotated[list[str], Literal["wandb", "tensorboard"]] = field(default_factory=list)
     """Where metrics go besides trainer_state.json."""
 

@@ -21,18 +21,24 @@ class Example:
 class Splits:
     train: list[Example]
     held_out: list[Example]
+    corpora: dict[str, list[str]] = field(default_factory=dict)  # other texts that the job needs, by their use
 
     def to_jsonl(self) -> str:
-        return "".join(
-            json.dumps({"split": split, **vars(example)}, default=str) + "\n"
-            for split, examples in vars(self).items()
-            for example in examples
-        )
+        rows = [{"split": split, **vars(e)} for split in ("train", "held_out") for e in getattr(self, split)]
+        rows += [{"corpus": name, "text": text} for name, texts in self.corpora.items() for text in texts]
+        return "".join(json.dumps(row, default=str) + "\n" for row in rows)
 
     @classmethod
     def read(cls, file: Path) -> "Splits":
         splits = cls([], [])
         with file.open(encoding="utf-8") as lines:
             for fields in map(json.loads, lines):
-                getattr(splits, fields.pop("split")).append(Example(**fields))
+                if "corpus" in fields:
+                    splits.corpora.setdefault(fields["corpus"], []).append(fields["text"])
+                else:
+                    getattr(splits, fields.pop("split")).append(Example(**fields))
         return splits
+
+
+def as_plain_text(prompt: Text) -> str:
+    return prompt if isinstance(prompt, str) else "\n\n".join(message["content"] for message in prompt)

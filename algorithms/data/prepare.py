@@ -6,9 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from algorithms.config.dataset import DatasetConfig
-from algorithms.data.examples import Example, Splits
-from algorithms.data.sources import local_file
+from algorithms.config.job import Recipe
+from algorithms.data.examples import Example, Splits, as_plain_text
+from algorithms.data.sources import local_file, read_corpus
 from algorithms.data.task import Findings, Task
+from algorithms.tools.toolbox import instructions
 from rewards.config import RewardConfig
 from rewards.rubric import Text
 from rewards.support import plugins
@@ -37,21 +39,34 @@ def open_task(config: DatasetConfig, reward: RewardConfig) -> Task:
     return task
 
 
-def prepare(config: DatasetConfig, reward: RewardConfig, tokenizer: Any, *, evaluate: bool) -> Prepared:
+def what_decides_the_data(recipe: Recipe) -> list[Any]:
+    """Recipes that agree in these get the same from `prepare`."""
+    reward = recipe.reward
+    return [recipe.dataset, reward.sql, reward.math, recipe.rollout.tools, recipe.train.evaluates]
+
+
+def prepare(recipe: Recipe, tokenizer: Any) -> Prepared:
     """Without a tokenizer, prompts are neither tokenised nor checked for length."""
-    task, findings = open_task(config, reward), Findings()
+    config, tools = recipe.dataset, recipe.rollout.tools
+    task, findings = open_task(config, recipe.reward), Findings()
     # Split before dropping rows, so that models with different tokenizers are evaluated on the same ones.
-    splits = _read_splits(task, config, evaluate)
+    splits = _read_splits(task, config, recipe.train.evaluates)
     everything = splits.train + splits.held_out
-    fingerprint = digest([[(e.prompt, e.columns) for e in everything], task.fingerprint(everything)])
+    if about_tools := instructions(tools):
+        for example in everything:
+            example.prompt = _with_instructions(example.prompt, about_tools)
+    corpora = {"search": read_corpus("rollout.tools.search_corpus", tools.search_corpus)} if tools.search_corpus else {}
+    fingerprint = digest([[(e.prompt, e.columns) for e in everything], task.fingerprint(everything), corpora])
     train, held_out = (task.screen(examples, findings) for examples in (splits.train, splits.held_out))
     if not train:
         reasons = "; ".join(f"{reason} ({rows[0]})" for reason, rows in findings.dropped.items())
         raise InputError(f"No row of {config.path} is usable: {reasons}. Check that the files belong together.")
     if tokenizer is None:
-        return Prepared(Splits(train, held_out), findings, fingerprint)
+        return Prepared(Splits(train, held_out, corpora), findings, fingerprint)
     limit = config.max_prompt_length
-    splits = Splits(*(_tokenize(examples, tokenizer, limit, findings) for examples in (train, held_out)))
+    splits = Splits(
+        _tokenize(train, tokenizer, limit, findings), _tokenize(held_out, tokenizer, limit, findings), corpora
+    )
     if not splits.train:
         longest = max(len(example.prompt_ids) for example in train + held_out)
         raise InputError(
@@ -95,8 +110,11 @@ def _hold_out(examples: list[Example], size: float) -> Splits:
     )
 
 
-def as_plain_text(prompt: Text) -> str:
-    return prompt if isinstance(prompt, str) else "\n\n".join(message["content"] for message in prompt)
+def _with_instructions(prompt: Text, instructions: str) -> Text:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": instructions}, *messages]
+    return [{"role": "system", "content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
 
 
 def _tokenize(examples: list[Example], tokenizer: Any, max_length: int, findings: Findings) -> list[Example]:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,10 +50,10 @@ def local_file(path: str, split: str) -> Path | None:
     return None
 
 
-def read_rows(path: str, split: str, limit: int | None = None) -> list[Row]:
+def read_rows(path: str, split: str, limit: int | None = None, subset: str | None = None) -> list[Row]:
     file = local_file(path, split)
     if file is None:
-        rows = _read_with_datasets(f"{path} ({split})", path, split=split)
+        rows = _read_with_datasets(f"{path} ({split})", path, name=subset, split=split)
     elif file.suffix.lower() == ".parquet":
         rows = _read_with_datasets(file.name, "parquet", split="train", data_files=str(file))
     elif file.suffix.lower() in SUFFIXES:
@@ -65,7 +66,28 @@ def read_rows(path: str, split: str, limit: int | None = None) -> list[Row]:
     return taken
 
 
-def _read_with_datasets(label: str, path: str, **options: str) -> Iterator[Row]:
+def read_corpus(key: str, path: str) -> list[str]:
+    """Passages: a text file's between empty lines, or each row's text. `key` is the setting that names them."""
+    if path.lower().endswith(".txt"):
+        texts = re.split(r"\n\s*\n", read_text(Path(path)))
+    else:
+        try:
+            texts = [_passage(row) for row in read_rows(path, "train")]
+        except InputError as error:
+            raise InputError(f"{key}={path} cannot be used. {str(error).replace('dataset.path', key)}") from error
+    passages = [text.strip() for text in texts if re.search(r"[^\W_]", text)]
+    if not passages:
+        raise InputError(f"{key}={path} holds no text. Give a file of passages.")
+    return passages
+
+
+def _passage(row: Row) -> str:
+    question = row.find("problem", "question", "input", "title", kind=str)
+    body = row.text("text", "contents", "content", "passage", "document", "solution", "output", "answer")
+    return f"{question}\n{body}" if question else body
+
+
+def _read_with_datasets(label: str, path: str, **options: str | None) -> Iterator[Row]:
     import datasets  # a second's import, which JSON files can do without
 
     datasets.disable_progress_bars()

@@ -30,7 +30,7 @@ class Task:
             raise InputError("dataset.path is not set. Give a JSON, JSONL or Parquet file, or a Hub name.")
         if self.config.db_root:
             raise InputError("dataset.db_root is for text-to-SQL. Use dataset=bird or dataset=spider with your file.")
-        return [self._example(row) for row in read_rows(path, split, self.config.limit)]
+        return [self.example(row) for row in read_rows(path, split, self.config.limit, self.config.subset)]
 
     def screen(self, examples: list[Example], findings: Findings) -> list[Example]:
         """The examples that are fit to train on."""
@@ -40,7 +40,7 @@ class Task:
         """Digests of the files, besides the rows, that results depend on."""
         return []
 
-    def _example(self, row: Row) -> Example:
+    def example(self, row: Row) -> Example:
         given = row.find("prompt")
         columns = {name: value for name, value in row.columns.items() if name != "prompt"}
         if not isinstance(given, list):

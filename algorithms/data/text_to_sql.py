@@ -27,7 +27,7 @@ class TextToSql(Task):
                 f"The questions in {path} need {self.needed_files}. "
                 "Set dataset.db_root to the folder of <db_id>/<db_id>.sqlite."
             )
-        return self.examples(read_rows(path, split, self.config.limit), roots)
+        return self.examples(read_rows(path, split, self.config.limit, self.config.subset), roots)
 
     def _database_folders(self, questions: Path | None) -> list[Path]:
         """dataset.db_root, then the folders that BIRD and Spider ship beside their questions."""

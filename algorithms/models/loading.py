@@ -15,8 +15,10 @@ from algorithms.config.model import LoraConfig, ModelConfig
 from rewards.support.errors import InputError
 
 
-def load_tokenizer(folder: str, trust_remote_code: bool) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+def load_tokenizer(folder: str, config: ModelConfig) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(
+        folder, trust_remote_code=config.trust_remote_code, **config.tokenizer_kwargs
+    )
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer

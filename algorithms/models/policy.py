@@ -18,14 +18,32 @@ class Pair(NamedTuple):
     completion: Sequence[int]
 
 
+IDLE = Pair([0, 0], [0])
+"""A rank with nothing left to do still runs a pass, over one token that does not count."""
+
+
+class Outputs(NamedTuple):
+    """At each completion token: [completions, longest], padded with 0."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    values: Tensor | None = None
+
+
 class Policy(nn.Module):
     """`model` is a transformers causal LM, with or without PEFT's wrapper."""
 
-    def __init__(self, model: Any, temperature: float) -> None:
+    def __init__(self, model: Any, temperature: float, *, critic: bool = False) -> None:
         super().__init__()
         self.model = model
         self.temperature = temperature
         self._own_attention = model.config._attn_implementation
+        self.value_head = None
+        if critic:
+            head = model.get_output_embeddings().weight
+            self.value_head = nn.Linear(head.size(1), 1, device=head.device)
+            for weight in self.value_head.parameters():  # random values would be noise in the first advantages
+                nn.init.zeros_(weight)
 
     @property
     def language_model(self) -> Any:
@@ -37,14 +55,17 @@ class Policy(nn.Module):
         return next(self.parameters()).device
 
     @property
+    def context(self) -> int | None:
+        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
     def shares_prefix(self) -> bool:
         return bool(self.model.config.get_text_config()._attn_implementation == attention.NAME)
 
     def share_prefix(self, on: bool) -> None:
         self.language_model.set_attn_implementation(attention.NAME if on else self._own_attention)
 
-    def forward(self, pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
-        """Log-probability and entropy at each completion token, both [completions, longest] and padded with 0."""
+    def forward(self, pairs: Sequence[Pair]) -> Outputs:
         # A confident policy writes the same completion many times over. Those run once too.
         numbers: dict[Pair, int] = {}
         rows = self.tensor([numbers.setdefault(Pair(*map(tuple, pair)), len(numbers)) for pair in pairs])
@@ -52,9 +73,13 @@ class Policy(nn.Module):
         hidden = self._shared_states(distinct) if self.shares_prefix else self._ordinary_states(distinct)
         targets = self.tensor([token for pair in distinct for token in pair.completion])
         lengths = [len(pair.completion) for pair in distinct]
-        logprobs, entropy = (pad_sequence(x.split(lengths), batch_first=True) for x in self._head(hidden, targets))
-        # Not logprobs[rows], whose backward pass adds in an order that varies from run to run.
-        return logprobs.index_select(0, rows), entropy.index_select(0, rows)
+        outputs = list(self._head(hidden, targets))
+        if (
+            critic := self.value_head
+        ) is not None:  # in float32: bfloat16 has too few digits for a difference of values
+            outputs.append(hidden.float() @ critic.weight[0].float() + critic.bias.float())
+        # Not x[rows], whose backward pass adds in an order that varies from run to run.
+        return Outputs(*(pad_sequence(x.split(lengths), batch_first=True).index_select(0, rows) for x in outputs))
 
     def _shared_states(self, pairs: Sequence[Pair]) -> Tensor:
         """The hidden state before each completion token, [tokens, hidden]. Neighbours with one prompt share it."""

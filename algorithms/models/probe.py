@@ -26,7 +26,7 @@ def choose_attention(policy: Policy, text_ids: list[int], max_length: int, *, tr
     tolerance = 1e-3 if exact else 0.1 + 0.05 * expected.abs().mean().item()
 
     def mismatch() -> str | None:
-        rows = zip(policy(pairs)[0], pairs, strict=True)
+        rows = zip(policy(pairs).logprobs, pairs, strict=True)
         error = (torch.cat([row[: len(pair.completion)] for row, pair in rows]) - expected).abs().mean().item()
         return None if error < tolerance else f"its log-probabilities come out {error:.2g} from the plain forward's"
 

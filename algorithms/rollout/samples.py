@@ -1,8 +1,8 @@
-"""A sample is one completion with its score. A rollout is all the samples of a step, and every rank holds it whole."""
+"""A sample is one completion with its score. Every rank holds all the samples of a step."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -11,17 +11,29 @@ from algorithms.models.policy import Pair
 from rewards.rubric import Score
 
 
+@dataclass
+class Completion:
+    tokens: list[int] = field(default_factory=list)  # with the stop token, if it reached one
+    sampled: list[bool] = field(default_factory=list)  # False for the tokens of a tool's result
+    truncated: bool = False  # cut off by a limit on length or turns
+    tool_calls: int = 0
+    tool_errors: int = 0
+
+    @property
+    def own_tokens(self) -> list[int]:
+        return [token for token, sampled in zip(self.tokens, self.sampled, strict=True) if sampled]
+
+
 @dataclass(frozen=True)
 class Sample:
     example: Example
-    tokens: list[int]
-    text: str
-    truncated: bool  # cut off by the length limit
+    completion: Completion
+    text: str  # with the tools' results
     score: Score
 
     @property
     def pair(self) -> Pair:
-        return Pair(self.example.prompt_ids, self.tokens)
+        return Pair(self.example.prompt_ids, self.completion.tokens)
 
 
 def rewards_by_group(samples: Sequence[Sample], group_size: int) -> torch.Tensor:

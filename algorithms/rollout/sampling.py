@@ -9,18 +9,27 @@ from torch import Tensor
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from algorithms.config.rollout import RolloutConfig
+from algorithms.data.examples import Example
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
     stream: tuple[int, ...] | None  # names the completion's random numbers; None decodes greedily
+    example: Example | None = None  # for tools
 
 
 class Sampler:
     """Each completion draws from a random stream of its own, so its text does not depend on its rank or batch."""
 
-    def __init__(self, config: RolloutConfig, requests: Sequence[Request], device: torch.device) -> None:
+    def __init__(
+        self,
+        config: RolloutConfig,
+        requests: Sequence[Request],
+        device: torch.device,
+        stop_ids: frozenset[int] = frozenset(),
+    ) -> None:
+        self.min_length, self.stop_ids = config.min_completion_length, sorted(stop_ids)
         self.temperature = config.temperature
         self.filters = [
             *([TopKLogitsWarper(config.top_k)] if config.top_k else []),
@@ -34,6 +43,8 @@ class Sampler:
 
     def choose(self, logits: Tensor, rows: list[int], position: int) -> Tensor:
         """`logits` is [rows, vocabulary], for these requests at this position of their completions."""
+        if position < self.min_length:
+            logits[:, self.stop_ids] = -torch.inf
         if self.draws is None:
             return logits.argmax(-1)
         scores = logits / self.temperature

@@ -25,7 +25,15 @@ from rewards.support.files import replacing, write_json
 log = logging.getLogger(__name__)
 
 TALLY = "tally.json"
-HEADLINE = ("reward", "execution_accuracy", "loss", "kl", "completions/mean_length", "completions/clipped_ratio")
+HEADLINE = (
+    "reward",
+    "execution_accuracy",
+    "loss",
+    "kl",
+    "explained_variance",
+    "completions/mean_length",
+    "completions/clipped_ratio",
+)
 
 
 @dataclass
@@ -37,6 +45,7 @@ class Tally:
     grader_errors: int = 0
     flat_groups: float = 0.0  # the sum of each step's share
     step_seconds: float | None = None
+    algorithm: dict[str, float] = field(default_factory=dict)  # its state after the last finished step
 
 
 class Journal:
@@ -81,8 +90,9 @@ class Journal:
         group_size = recipe.algo.num_generations
         state.global_step += 1
         state.epoch = self._epoch(state.global_step)
-        state.num_input_tokens_seen += sum(len(s.example.prompt_ids) + len(s.tokens) for s in samples)
-        metrics = sample_metrics(samples) | metrics | {"frac_reward_zero_std": flat_group_share(samples, group_size)}
+        state.num_input_tokens_seen += sum(len(s.example.prompt_ids) + len(s.completion.tokens) for s in samples)
+        compared = group_size if recipe.algo.compares_within_groups else len(samples)
+        metrics = self._metrics(samples) | metrics | {"frac_reward_zero_std": flat_group_share(samples, compared)}
         tally.unlogged.append(metrics)
         tally.flat_groups += metrics["frac_reward_zero_std"]
         tally.step_seconds = 0.8 * (tally.step_seconds or metrics["step_time"]) + 0.2 * metrics["step_time"]
@@ -104,7 +114,10 @@ class Journal:
 
     def record_evaluation(self, samples: Sequence[Sample], seconds: float) -> None:
         self._append(EVAL_COMPLETIONS, map(self._row, samples))
-        self._log(sample_metrics(samples) | {"runtime": seconds}, prefix="eval_")
+        self._log(self._metrics(samples) | {"runtime": seconds}, prefix="eval_")
+
+    def _metrics(self, samples: Sequence[Sample]) -> Metrics:
+        return sample_metrics(samples, tools=bool(self.job.recipe.rollout.tools.use))
 
     @property
     def step_is_evaluated(self) -> bool:
@@ -128,18 +141,19 @@ class Journal:
             log.info("step %d/%d  %s", state.global_step, state.max_steps, numbers)
 
     def _row(self, sample: Sample) -> dict[str, Any]:
-        score = sample.score
+        score, logged = sample.score, self.job.recipe.train.log_columns
         return {
             "step": self.state.global_step,
             "source": sample.example.source,
             "prompt": sample.example.prompt,
             "completion": sample.text,
-            "tokens": len(sample.tokens),
-            "truncated": sample.truncated,
+            "tokens": len(sample.completion.tokens),
+            "truncated": sample.completion.truncated,
             "reward": score.reward,
             "rewards": score.parts,
             "metrics": score.metrics,
             "error": score.error,
+            **({"columns": {name: sample.example.columns.get(name) for name in logged}} if logged else {}),
         }
 
     def _append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:

@@ -33,11 +33,16 @@ class Stopwatch:
         return {"step_time": time.perf_counter() - self.started, **self.phases, **memory_metrics(self.device)}
 
 
-def sample_metrics(samples: Sequence[Sample]) -> Metrics:
-    lengths = [len(sample.tokens) for sample in samples]
-    terminated = [len(sample.tokens) for sample in samples if not sample.truncated] or [0]
+def sample_metrics(samples: Sequence[Sample], *, tools: bool) -> Metrics:
+    completions = [sample.completion for sample in samples]
+    lengths = [sum(completion.sampled) for completion in completions]
+    terminated = [sum(completion.sampled) for completion in completions if not completion.truncated] or [0]
     metrics = summarize([sample.score for sample in samples])
-    metrics["completions/clipped_ratio"] = statistics.fmean(sample.truncated for sample in samples)
+    metrics["completions/clipped_ratio"] = statistics.fmean(completion.truncated for completion in completions)
+    if tools:
+        calls = sum(completion.tool_calls for completion in completions)
+        metrics["tools/call_frequency"] = calls / len(completions)
+        metrics["tools/failure_frequency"] = sum(completion.tool_errors for completion in completions) / max(calls, 1)
     for name, values in (("length", lengths), ("terminated_length", terminated)):
         metrics[f"completions/mean_{name}"] = statistics.fmean(values)
         metrics[f"completions/min_{name}"] = float(min(values))

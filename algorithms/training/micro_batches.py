@@ -1,10 +1,21 @@
-"""Cut a step's completions into forward passes that fit in memory."""
+"""Cut a step's completions into updates, and those into forward passes that fit in memory."""
 
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
 from algorithms.models.policy import Pair
 from algorithms.training.ranks import Ranks
+
+
+def mini_batches(rows: list[int], group_size: int, size: int | None, seed: tuple[int, ...]) -> list[list[int]]:
+    """The completions of each update of one pass. Groups are shuffled whole, so that they still share their prompt."""
+    if size is None:
+        return [rows]
+    places = np.random.default_rng(seed).permutation(max(rows) // group_size + 1)
+    shuffled = sorted(rows, key=lambda row: places[row // group_size])
+    return [shuffled[start : start + size] for start in range(0, len(shuffled), size)]
 
 
 def micro_batches(pairs: Sequence[Pair], ranks: Ranks, max_tokens: int, shared: bool) -> list[list[int]]:

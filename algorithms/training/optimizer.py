@@ -1,6 +1,7 @@
 """Build the optimiser that the settings name."""
 
 import pkgutil
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,8 +20,13 @@ def create_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.Optim
         )
         if weights
     ]
+    build, options = optimizer_class(config)
+    return build(groups, **options | {"lr": 1.0})  # the learner sets each step's rate, which may be 0
+
+
+def optimizer_class(config: TrainConfig) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+    """And its keyword arguments."""
     kind = OPTIMIZERS[config.optim]
     adam = {"betas": (config.adam_beta1, config.adam_beta2), "eps": config.adam_epsilon}
     options = {name: adam[name] for name in kind.takes} | kind.options
-    optimizer: torch.optim.Optimizer = pkgutil.resolve_name(kind.target)(groups, lr=config.learning_rate, **options)
-    return optimizer
+    return pkgutil.resolve_name(kind.target), options | {"lr": config.learning_rate}

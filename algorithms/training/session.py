@@ -9,18 +9,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 
 from algorithms.config.job import Job
 from algorithms.control import Control, Stopped
 from algorithms.data.examples import Splits
+from algorithms.helpers import load_helpers
 from algorithms.models.device import use_fastest_products
 from algorithms.models.loading import load_tokenizer, load_trainable_model, recompute_layers_in_backward, stop_token_ids
 from algorithms.models.policy import Policy
 from algorithms.models.probe import choose_attention
 from algorithms.rollout.collector import Collector
 from algorithms.rollout.engine import Engine
+from algorithms.rollout.referee import Referee
 from algorithms.rollout.samples import Sample
 from algorithms.run_folder import FINAL
+from algorithms.tools.toolbox import Toolbox
 from algorithms.training.checkpoints import Checkpoints
 from algorithms.training.journal import Journal
 from algorithms.training.metrics import Metrics, Stopwatch
@@ -42,11 +46,15 @@ class Session:
         recipe = job.recipe
         self.job, self.ranks, self.control = job, ranks, control
         self.data = Splits.read(job.examples_file)
-        self.tokenizer = load_tokenizer(job.model_files.tokenizer, recipe.model.trust_remote_code)
+        self.tokenizer = load_tokenizer(job.model_files.tokenizer, recipe.model)
         self.policy = self._load_policy()
         stop_ids = stop_token_ids(self.policy.model, self.tokenizer)
-        engine = Engine(self.policy, recipe.rollout, stop_ids, job.sizes.generation_batch, control.stop_if_asked)
-        self.collector = Collector(engine, self.tokenizer, Rubric(recipe.reward), ranks, control)
+        tools = recipe.rollout.tools
+        toolbox = Toolbox(tools, self.data.corpora.get("search", ())) if tools.use else None
+        referee = Referee(recipe.rollout, stop_ids, self.tokenizer, toolbox)
+        engine = Engine(self.policy, referee, job.sizes.generation_batch, control.stop_if_asked)
+        helpers = load_helpers(recipe, job.helper_files, ranks.device, control.beat)
+        self.collector = Collector(engine, Rubric(recipe.reward, helpers), ranks, control)
         self.journal = Journal(job, len(self.data.train), ranks.is_main)
         self.checkpoints = Checkpoints(
             job.folder, ranks, control, recipe.train.save_total_limit, job.uses_zero(ranks.size)
@@ -57,11 +65,11 @@ class Session:
         recipe = self.job.recipe
         model = load_trainable_model(recipe.model, self.job.model_files, self.ranks.device, recipe.seed)
         self.control.beat()
-        policy = Policy(model, recipe.rollout.temperature)
+        policy = Policy(model, recipe.rollout.temperature, critic=recipe.algo.has_critic)
         if not recipe.algo.runs_stock_trl:
             use_fastest_products(model)
             longest = max(len(example.prompt_ids) for example in self.data.train + self.data.held_out)
-            length = longest + recipe.rollout.max_completion_length
+            length = longest + recipe.rollout.room_after(longest)
             choose_attention(policy, self.data.train[0].prompt_ids, length, try_sharing=recipe.model.shared_prefix)
             if recipe.train.gradient_checkpointing:
                 recompute_layers_in_backward(model)
@@ -169,3 +177,7 @@ class Session:
             # PEFT would otherwise ask the Hub whether the vocabulary has changed, from a node that may be offline.
             options = {"save_embedding_layers": False} if self.job.recipe.model.lora.r else {}
             self.policy.model.save_pretrained(folder, **options)
+            if self.policy.value_head is not None:  # in a folder of its own, where no loader takes it for a shard
+                (folder / "critic").mkdir()
+                weights = {name: weight.clone() for name, weight in self.policy.value_head.state_dict().items()}
+                save_file(weights, folder / "critic" / "value_head.safetensors")

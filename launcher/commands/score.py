@@ -9,6 +9,7 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from algorithms.config.helpers import reward_helpers
 from algorithms.data.examples import Example
 from algorithms.data.prepare import open_task
 from launcher.config.composition import Composer
@@ -26,7 +27,7 @@ def main(args: Namespace) -> int:
     [point] = expand(Composer(args.config_dir), args.words, multirun=False)
     config = point.config
     with contextlib.redirect_stdout(sys.stderr):  # a user's reward may print
-        rubric = Rubric(config.reward)
+        rubric = Rubric(config.reward, _load_helpers(config))
         examples = open_task(config.dataset, config.reward).read(config.dataset.path, config.dataset.split)
         tokenizer = functools.cache(lambda: _load_tokenizer(config))
         answers = [_answer(example, tokenizer) for example in examples]
@@ -78,7 +79,25 @@ def _load_tokenizer(config: RunConfig) -> Any:
     model = config.model
     name, revision = (model.tokenizer, "main") if model.tokenizer else (model.path, model.revision)
     source = hub.locate("model.tokenizer", name, revision, "tokenizer_config.json")
-    return load_tokenizer(str(source.folder), model.trust_remote_code)
+    return load_tokenizer(str(source.folder), model)
+
+
+def _load_helpers(config: RunConfig) -> dict[str, Any]:
+    helpers = reward_helpers(config)
+    if not helpers:
+        return {}
+    import torch
+
+    from algorithms.helpers import load_helpers
+    from launcher.planning import hub
+    from launcher.planning.helpers import inspect_helper
+
+    sources = {name: hub.locate(helper.key, helper.path, helper.revision) for name, helper in helpers.items()}
+    for name, source in sources.items():
+        inspect_helper(name, config, source)
+        hub.fetch_weights(source)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return load_helpers(config, {name: source.files() for name, source in sources.items()}, device)
 
 
 def _as_json(score: Score) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from launcher.config.schema import (
     config_from_plain,
     flatten,
     to_plain,
+    value_at,
 )
 from launcher.config.validation import validate
 from rewards.support import plugins
@@ -32,7 +33,17 @@ from rewards.support.errors import InputError, suggest
 from rewards.support.files import BYTE_ORDER_MARKS, read_text, write_text
 
 CONF = ROOT / "conf"
-_OPEN_KEYS = ("hardware.sbatch.", "train.lr_scheduler_kwargs.", "algo.args.", "reward.components.")
+_OPEN_KEYS = (
+    "hardware.sbatch.",
+    "train.lr_scheduler_kwargs.",
+    "algo.args.",
+    "model.tokenizer_kwargs.",
+    "reward.components.",
+)
+_PATHS = (
+    *("model.path", "model.tokenizer", "dataset.path", "dataset.eval_path", "dataset.db_root"),
+    *("reward.model.path", "rollout.tools.search_corpus"),
+)
 
 
 def register_schemas() -> None:
@@ -111,8 +122,10 @@ class Composer:
                 return f"{place}an experiment file must start with the line: # @package _global_"
             if key.startswith(_OPEN_KEYS) and typed:
                 return f"{key} is not in the config. To add it, write +{key}=VALUE."
-            defaults = RunConfig(algo=ALGO_SCHEMAS["grpo"]())
-            return place + _unknown_key(key, [*flatten(to_plain(defaults)), *GROUPS])
+            keys = {name: flatten(to_plain(RunConfig(algo=schema()))) for name, schema in ALGO_SCHEMAS.items()}
+            if owners := [name for name in keys if key in keys[name]]:
+                return f"{place}{key} is a setting of algo={' and algo='.join(owners)}, not of the chosen algorithm."
+            return place + _unknown_key(key, [*dict.fromkeys(key for known in keys.values() for key in known), *GROUPS])
         if isinstance(cause, MissingMandatoryValue):
             return f"{cause.full_key} has no value. Set it."
         if isinstance(cause, OmegaConfBaseException):
@@ -180,9 +193,11 @@ def _make_paths_absolute(config: RunConfig) -> None:
         return f"{file.resolve()}:{plugins.short_name(target)}" if file else target
 
     config.runs_dir = str(Path(config.runs_dir).expanduser().resolve())
-    for section, names in ((config.model, ("path", "tokenizer")), (config.dataset, ("path", "eval_path", "db_root"))):
-        for name in names:
-            setattr(section, name, absolute(getattr(section, name)))
+    for section, _, name in (key.rpartition(".") for key in _PATHS):
+        owner = value_at(config, section)
+        if hasattr(owner, name):
+            setattr(owner, name, absolute(getattr(owner, name)))
+    config.rollout.tools.use = [absolute_target(target) for target in config.rollout.tools.use]
     config.reward.function = absolute_target(config.reward.function)
     owners: list[Any] = [config.algo, config.dataset, *config.reward.components.values()]
     for owner in owners:

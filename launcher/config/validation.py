@@ -5,9 +5,10 @@ import operator
 import re
 from collections.abc import Iterator
 
+from algorithms.config.algo import PPOConfig
 from algorithms.config.intervals import Interval, parse_duration
 from launcher.config.hardware import parse_minutes
-from launcher.config.schema import RunConfig
+from launcher.config.schema import RunConfig, value_at
 from launcher.config.settings import Setting, settings_of
 from rewards.support.errors import InputError, suggest
 
@@ -21,12 +22,21 @@ _SBATCH_OPTIONS_WE_SET = (
     *("array", "job-name", "output", "error", "signal", "nodes", "ntasks", "ntasks-per-node"),
     *("gpus", "gpus-per-node", "gpus-per-task", "ntasks-per-gpu", "gpu-bind"),  # each rank must see its node's GPUs
 )
+_NOT_IN_TRL = (
+    *("algo.mini_batch_size", "rollout.tools.use", "rollout.stop", "rollout.stop_at_box"),
+    *("rollout.max_total_length", "rollout.min_completion_length"),
+)
 MAX_COMPLETIONS_PER_STEP = 1_000_000
 
 
 def validate(config: RunConfig) -> None:
     problems = [problem for setting in settings_of(config) for problem in _out_of_bounds(setting)]
-    problems = problems or [*_training_problems(config), *_hardware_problems(config)]
+    problems = problems or [
+        *_training_problems(config),
+        *_algo_problems(config),
+        *_rollout_problems(config),
+        *_hardware_problems(config),
+    ]
     if problems:
         raise InputError("\n".join(problems))
 
@@ -70,6 +80,38 @@ def _training_problems(config: RunConfig) -> Iterator[str]:
             yield f"reward.components.{name}.weight={component.weight} must be a finite number."
     if config.name is not None and not re.fullmatch(r"[^\x00-\x1f]{1,120}", config.name):
         yield f"name={config.name!r} must be one line of 1 to 120 characters."
+
+
+def _algo_problems(config: RunConfig) -> Iterator[str]:
+    algo = config.algo
+    if algo.compares_within_groups and algo.num_generations < 2:
+        yield "algo.num_generations=1 must be at least 2, since this algorithm compares a prompt's completions."
+    if isinstance(algo, PPOConfig) and algo.adap_kl_ctrl and algo.horizon <= config.completions_per_step / 5:
+        yield f"algo.horizon={algo.horizon} could turn the KL coefficient negative. Raise it."
+    if algo.runs_stock_trl:
+        defaults = RunConfig()
+        for key in _NOT_IN_TRL:
+            if value_at(config, key) != value_at(defaults, key):
+                yield f"Stock TRL cannot follow {key}. Leave it at its default, or use algo=grpo."
+
+
+def _rollout_problems(config: RunConfig) -> Iterator[str]:
+    rollout, tools = config.rollout, config.rollout.tools
+    if rollout.room_after(config.dataset.max_prompt_length) < 1:
+        yield (
+            f"rollout.max_total_length={rollout.max_total_length} leaves the longest prompts no room for an answer. "
+            f"Set dataset.max_prompt_length={(rollout.max_total_length or 0) // 2}."
+        )
+    if rollout.min_completion_length > rollout.max_completion_length:
+        yield f"rollout.min_completion_length is over rollout.max_completion_length={rollout.max_completion_length}."
+    if "" in rollout.stop:
+        yield "rollout.stop holds an empty string, which would end every completion at once. Remove it."
+    if len(tools.targets) < len(tools.use):
+        yield "rollout.tools.use has two tools of one name. Rename or remove one."
+    if tools.search_corpus and "SEARCH" not in tools.use:
+        yield "rollout.tools.search_corpus is set, but SEARCH is not in rollout.tools.use. Add it."
+    if "SEARCH" in tools.use and not tools.search_corpus:
+        yield "SEARCH needs something to look in. Set rollout.tools.search_corpus to a file or a Hub dataset."
 
 
 def _hardware_problems(config: RunConfig) -> Iterator[str]:

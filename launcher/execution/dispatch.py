@@ -88,8 +88,8 @@ class Dispatcher:
 
     def _fetch_weights(self, plans: Sequence[Plan]) -> None:
         """Outside the lock, since it can take an hour."""
-        for source in dict.fromkeys(plan.source for plan in plans):
-            if source and not source.has_weights:
+        for source in dict.fromkeys(source for plan in plans for source in plan.sources.all):
+            if not source.has_weights:
                 say(f"Fetching the weights of {source.name}.")
                 hub.fetch_weights(source)
 

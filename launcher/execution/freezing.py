@@ -28,6 +28,7 @@ class Freezer:
             sweep=sweep,
             swept=plan.point.swept,
             model=plan.model_files,
+            helpers=plan.helper_files,
             examples=self._store_examples(plan.data),
         )
         return self.store.create(record, plan.config)
@@ -41,7 +42,7 @@ class Freezer:
 
     def update(self, run: Run, plan: Plan) -> None:
         """Take the settings that may change between attempts, and replace shared files that were removed."""
-        run.record.model = plan.model_files
+        run.record.model, run.record.helpers = plan.model_files, plan.helper_files
         if not (self.store.shared / run.record.examples).exists():
             run.record.examples = self._store_examples(plan.data)
         run.logs.mkdir(exist_ok=True)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from algorithms.data.prepare import as_plain_text
+from algorithms.data.examples import as_plain_text
 from algorithms.run_folder import EVAL_COMPLETIONS, FINAL, TRAINER_STATE, saved_step
 from launcher.execution.following import count_states
 from launcher.runs.run import Run
@@ -35,7 +35,7 @@ def _show_result(run: Run) -> None:
     if len(evaluations) > 1:
         first, last = evaluations[0], evaluations[-1]
         rows = [["Held out", f"step {first['step']}", f"step {last['step']}"]]
-        for name, form in (("eval_execution_accuracy", ".0%"), ("eval_reward", ".3f")):
+        for name, form in (("eval_execution_accuracy", ".0%"), ("eval_accuracy", ".0%"), ("eval_reward", ".3f")):
             if name in first and name in last:
                 label = name.removeprefix("eval_").replace("_", " ")
                 rows.append([label, format(first[name], form), format(last[name], form)])

@@ -115,6 +115,7 @@ class Worker:
             model_files=run.record.model,
             examples_file=run.shared / run.record.examples,
             folder=run.folder,
+            helper_files=run.record.helpers,
             on_gpu=attempt.on_gpu,
             offload_optimizer=config.hardware.offload_optimizer,
             name=run.record.name,

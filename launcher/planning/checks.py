@@ -6,14 +6,14 @@ import math
 import tempfile
 from pathlib import Path
 
-from algorithms.config.algo import AlgoConfig
+from algorithms.config.algo import AlgoConfig, PPOConfig
 from algorithms.config.optimizers import OPTIMIZERS
 from algorithms.schedule import learning_rates
 from launcher import scheduler
 from launcher.planning.placement import GB, SLURM_ONLY, torch_has_cuda
 from launcher.planning.plan import Plan
 from rewards.support import plugins
-from rewards.support.errors import InputError, describe
+from rewards.support.errors import InputError, describe, suggest
 
 EXAMPLES_SHOWN = 3
 
@@ -34,7 +34,7 @@ def _context(plan: Plan) -> None:
             f"Prompts of up to {work.prompt} tokens and completions of {work.completion} exceed the model's "
             f"context of {context}. Set {fix}."
         )
-        if plan.data and plan.tokenizer_source:
+        if plan.data and plan.sources.tokenizer:
             raise InputError(problem)
         plan.notes.warnings.append(problem)
 
@@ -57,6 +57,11 @@ def _batch(plan: Plan) -> None:
         enough = math.ceil(ranks / config.algo.num_generations)
         plan.notes.warnings.append(
             f"{ranks - completions} of {ranks} ranks would have no completion. Set train.prompts_per_step={enough}."
+        )
+    if isinstance(config.algo, PPOConfig) and config.algo.whiten_advantages and completions < 4:
+        plan.notes.warnings.append(
+            f"Whitening advantages over {completions} completion{'s' * (completions > 1)} removes most of the signal "
+            "of right and wrong. Raise train.prompts_per_step, or set algo.whiten_advantages=false."
         )
     if prompts > available:
         plan.notes.warnings.append(f"A step takes {prompts} prompts, so it repeats some of the {available}.")
@@ -111,6 +116,9 @@ def _packages(plan: Plan) -> None:
 def _data(plan: Plan) -> None:
     if plan.data is None:
         return
+    columns = {name for example in plan.data.splits.train[:100] for name in example.columns}
+    for name in set(plan.config.train.log_columns) - columns:
+        plan.notes.warnings.append(f"train.log_columns has {name}, which the data lacks. {suggest(name, columns)}")
     findings = plan.data.findings
     for verb, rows_by_reason in (("dropped", findings.dropped), ("kept", findings.flagged)):
         for reason, rows in rows_by_reason.items():

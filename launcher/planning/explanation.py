@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from algorithms.data.prepare import as_plain_text
+from algorithms.data.examples import as_plain_text
 from launcher.config.schema import to_plain
 from launcher.planning.placement import GB
 from launcher.planning.plan import Plan
@@ -64,11 +64,16 @@ def _count(number: int) -> str:
 
 def _model(plan: Plan) -> Iterator[str]:
     settings, model = plan.config.model, plan.workload.model
-    commit = f" at {plan.source.commit[:8]}" if plan.source and plan.source.commit else ""
+    source = plan.sources.model
+    commit = f" at {source.commit[:8]}" if source and source.commit else ""
     precision = ", ".join(filter(None, [settings.precision(plan.placement.on_gpu), settings.quantization]))
     trained = f"LoRA r {settings.lora.r} trains {_count(model.trained)}" if settings.lora.r else "all trained"
     yield f"{settings.path}{commit}"
-    yield f"{_count(model.parameters)} parameters in {precision}; {trained}"
+    yield (
+        f"{_count(model.parameters)} parameters in {precision}; {trained}"
+        + ", and a value head" * plan.config.algo.has_critic
+    )
+    yield from (f"{name}: {helper.description}" for name, helper in plan.workload.helpers.items())
 
 
 def _data(plan: Plan) -> Iterator[str]:
@@ -98,10 +103,11 @@ def _reward(plan: Plan) -> Iterator[str]:
 
 def _batch(plan: Plan) -> Iterator[str]:
     config, work = plan.config, plan.workload
-    prompts, iterations = config.train.prompts_per_step, config.algo.num_iterations
+    prompts, completions = config.train.prompts_per_step, config.completions_per_step
+    updates = config.algo.num_iterations * math.ceil(completions / (config.algo.mini_batch_size or completions))
     yield (
-        f"{prompts} prompts x {config.algo.num_generations} completions = {config.completions_per_step} a step, "
-        f"of up to {work.completion} tokens; {iterations} update{'s' * (iterations > 1)} a step"
+        f"{prompts} prompts x {config.algo.num_generations} completions = {completions} a step, "
+        f"of up to {config.rollout.room_after(1)} tokens; {updates} update{'s' * (updates > 1)} a step"
     )
     if plan.data and plan.max_steps:
         yield f"{plan.max_steps:,} steps, {plan.max_steps * prompts / len(plan.data.splits.train):.3g} epochs"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import huggingface_hub
 
+from algorithms.config.job import ModelFiles
 from rewards.support.errors import InputError
 from rewards.support.files import digest, file_digest
 
@@ -27,6 +28,10 @@ class Source:
     name: str
     folder: Path
     commit: str | None  # None for a local folder
+    key: str = "model.path"  # the setting that names it
+
+    def files(self, tokenizer: "Source | None" = None) -> ModelFiles:
+        return ModelFiles(str(self.folder), str((tokenizer or self).folder), self.commit)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -55,7 +60,7 @@ def locate(key: str, name: str, revision: str, marker: str = "config.json") -> S
         if not (folder / marker).exists():
             hint = " It holds adapters: merge them into their base first." if any(folder.glob("adapter_*")) else ""
             raise InputError(f"{key}={name} has no {marker}. Give a folder that save_pretrained wrote.{hint}")
-        return Source(name, folder, None)
+        return Source(name, folder, None, key)
     if folder.is_absolute() or name.startswith((".", "~")) or name.count("/") > 1:
         raise InputError(f"{key}={name} is not a folder. Give a folder that exists, or a Hub name such as org/model.")
     try:
@@ -67,7 +72,14 @@ def locate(key: str, name: str, revision: str, marker: str = "config.json") -> S
             _download(name, folder.name, SMALL_FILES)
     except Exception as error:
         raise _unavailable(key, name, revision, error) from error
-    return Source(name, folder, folder.name)
+    return Source(name, folder, folder.name, key)
+
+
+def relocate(key: str, name: str, files: ModelFiles) -> Source:
+    """The files that a run was created with, fetched again if the cache was cleaned."""
+    if Path(files.weights, "config.json").exists():
+        return Source(name, Path(files.weights), files.commit, key)
+    return locate(key, name, files.commit or "main")
 
 
 def fetch_weights(source: Source) -> None:
@@ -76,9 +88,11 @@ def fetch_weights(source: Source) -> None:
             try:
                 _download(source.name, source.commit, [pattern, *SMALL_FILES])
             except Exception as error:
-                raise _unavailable("model.path", source.name, source.commit, error) from error
+                raise _unavailable(source.key, source.name, source.commit, error) from error
     if not source.has_weights:
-        raise InputError(f"model.path={source.name} has no weights in safetensors or PyTorch format, or lacks a shard.")
+        raise InputError(
+            f"{source.key}={source.name} has no weights in safetensors or PyTorch format, or lacks a shard."
+        )
 
 
 def _download(name: str, commit: str, patterns: list[str]) -> None:

@@ -6,13 +6,14 @@ Everything assumes the worst case: the longest prompt, and every completion at f
 import bisect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from algorithms.config.job import ZERO_BUCKET, uses_zero
 from algorithms.config.optimizers import OPTIMIZERS
 from launcher.config.schema import RunConfig
 from launcher.planning.architecture import Architecture
+from launcher.planning.helpers import HelperSize
 from launcher.planning.placement import GB, Placement
 
 Items = dict[str, float]  # bytes by what holds them
@@ -29,12 +30,13 @@ class Workload:
     placement: Placement
     prompt: int  # tokens
     shared: bool
+    helpers: dict[str, HelperSize] = field(default_factory=dict)
 
     # ---- Sizes
 
     @property
     def completion(self) -> int:
-        return self.config.rollout.max_completion_length
+        return self.config.rollout.room_after(self.prompt)
 
     @property
     def completions_per_rank(self) -> int:
@@ -122,6 +124,7 @@ class Workload:
         return {
             "weights": self.weights,
             "reference model": self.weights if self.config.algo.beta and not self.config.model.lora.r else 0,
+            **{name: helper.values * (2 if self.placement.on_gpu else 4) for name, helper in self.helpers.items()},
             "float32 master weights": 4 * on_device if self.zero else 0,
             "optimiser state": self.state_bytes * on_device,
             "runtime": 1.5 * GB if self.placement.on_gpu else 0.8 * GB,
@@ -166,7 +169,7 @@ class Workload:
         model = self.model
         # Held-out prompts have one completion each, so there every row has a prompt of its own.
         prompts = rows if self.config.train.evaluates else min(rows, self.prompts_among(rows) + 1)
-        cached_tokens = prompts * self.prompt + rows * self.completion
+        cached_tokens = prompts * self.prompt + rows * self.config.rollout.room_after(1)
         prefill = (1 if self.shared else rows) * self.prompt * (3 * model.mlp_width + 4 * model.hidden) * self.width
         scores = rows * model.heads * (self.prompt + self.completion) * 16
         return {

@@ -22,13 +22,24 @@ class Notes:
 
 
 @dataclass
+class Sources:
+    model: Source | None  # None if its files are out of reach
+    tokenizer: Source | None
+    helpers: dict[str, Source]
+
+    @property
+    def all(self) -> list[Source]:
+        """Those that have weights."""
+        return [source for source in (self.model, *self.helpers.values()) if source]
+
+
+@dataclass
 class Plan:
     point: Point
     id: str
     workload: Workload
     obstacle_to_sharing: str | None
-    source: Source | None  # None if the model's files are out of reach
-    tokenizer_source: Source | None
+    sources: Sources
     data: Prepared | None
     reward_check: str | None
     user_code: dict[Path, Snapshot]
@@ -55,5 +66,9 @@ class Plan:
 
     @property
     def model_files(self) -> ModelFiles:
-        assert self.source and self.tokenizer_source, "a plan with blockers is never started"
-        return ModelFiles(str(self.source.folder), str(self.tokenizer_source.folder), self.source.commit)
+        assert self.sources.model, "a plan with blockers is never started"
+        return self.sources.model.files(self.sources.tokenizer)
+
+    @property
+    def helper_files(self) -> dict[str, ModelFiles]:
+        return {name: source.files() for name, source in self.sources.helpers.items()}

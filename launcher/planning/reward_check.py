@@ -2,7 +2,7 @@
 
 import random
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import TrainerState
@@ -19,10 +19,18 @@ SAMPLE = 32
 class RewardCheck:
     summary: str
     warning: str | None = None
+    deferred: str | None = None
 
 
 def check_reward(config: RewardConfig, examples: list[Example], tokenizer: Any) -> RewardCheck:
     rubric = Rubric(config)
+    if not rubric.deferred:
+        return _try(rubric, examples, tokenizer)
+    tried = _try(rubric, examples, tokenizer) if rubric.functions else RewardCheck("not tried yet")
+    return replace(tried, deferred=f"Trying the reward {' and '.join(rubric.deferred)} needs weights.")
+
+
+def _try(rubric: Rubric, examples: list[Example], tokenizer: Any) -> RewardCheck:
     with_gold = [example for example in examples if example.gold]
     chosen = random.Random(0).sample(with_gold, min(SAMPLE, len(with_gold))) or examples[:2]
     texts = [example.gold or "A trial answer." for example in chosen]
@@ -41,7 +49,8 @@ def check_reward(config: RewardConfig, examples: list[Example], tokenizer: Any) 
     rewards = [score.reward for score in scores if score.reward is not None]
     if not rewards:
         raise InputError(f"The reward gives no verdict on any of {len(chosen)} gold answers. Choose another reward=.")
-    wrong = [e.source for e, score in zip(chosen, scores, strict=True) if score.metrics.get("execution_accuracy") == 0]
+    accuracies = [score.metrics.get("execution_accuracy", score.metrics.get("accuracy")) for score in scores]
+    wrong = [example.source for example, accuracy in zip(chosen, accuracies, strict=True) if accuracy == 0]
     warning = f"{len(wrong)} gold answers do not match themselves: {', '.join(wrong[:5])}." if wrong else None
     if not any(rewards):
         warning = f"All {len(chosen)} sampled gold answers get reward 0, so a right answer earns nothing."

@@ -17,6 +17,7 @@ OPERATIONAL = (
     "train.micro_batch_tokens",
     "train.logging_steps",
     "train.log_prompts",
+    "train.log_columns",
     "train.report_to",
     "train.save_steps",
     "train.save_total_limit",

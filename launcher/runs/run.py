@@ -60,6 +60,7 @@ class Record:
     swept: dict[str, str]
     model: ModelFiles
     examples: str  # relative to SHARED
+    helpers: dict[str, ModelFiles] = field(default_factory=dict)
     algo_schema: str = ""
     attempts: list[Attempt] = field(default_factory=list)
     format_version: int = FORMAT_VERSION

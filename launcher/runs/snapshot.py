@@ -55,9 +55,8 @@ def product_code() -> Snapshot:
 
 def user_files(config: RunConfig) -> list[Path]:
     rewards = [component._target_ for component in config.reward.all_components().values()]
-    return sorted(
-        set(filter(None, map(plugins.source_file, [config.algo._target_, config.dataset._target_, *rewards])))
-    )
+    targets = [config.algo._target_, config.dataset._target_, *rewards, *config.rollout.tools.use]
+    return sorted(set(filter(None, map(plugins.source_file, targets))))
 
 
 def user_code(file: Path) -> Snapshot:

@@ -6,6 +6,7 @@ import torch
 from algorithms.config.rollout import RolloutConfig
 from algorithms.models.policy import Pair, Policy
 from algorithms.rollout.engine import Engine
+from algorithms.rollout.referee import Referee
 from algorithms.rollout.sampling import Request
 from tests.support import assert_close, history, launch, outcome_of
 from tests.tiny import ARCHITECTURES, tiny_network
@@ -19,7 +20,7 @@ def logprobs_and_gradient(architecture, dtype, device, shared):
     policy = Policy(tiny_network(architecture).to(device, dtype), 0.7)
     policy.share_prefix(shared)
     prompt = [2 + index % 13 for index in range(70)]
-    logprobs, _ = policy([Pair(prompt, prompt[:40]), Pair(prompt, [5]), Pair(prompt, prompt[3:20]), Pair([4], [6, 7])])
+    logprobs, *_ = policy([Pair(prompt, prompt[:40]), Pair(prompt, [5]), Pair(prompt, prompt[3:20]), Pair([4], [6, 7])])
     logprobs.sum().backward()
     return logprobs.cpu(), torch.cat([weight.grad.flatten() for weight in policy.parameters()]).float().cpu()
 
@@ -38,7 +39,7 @@ def test_completions_are_those_of_a_cpu(architecture):
         policy = Policy(tiny_network(architecture).to(device), 1.0)
         policy.share_prefix(True)
         requests = [Request(prompt, (member,)) for prompt in ([3, 4, 5], [6]) for member in range(4)]
-        return Engine(policy, RolloutConfig(max_completion_length=12), frozenset({0}), 8).generate(requests)
+        return Engine(policy, Referee(RolloutConfig(max_completion_length=12), frozenset({0})), 8).generate(requests)
 
     assert generate("cuda") == generate("cpu")
 
@@ -65,6 +66,7 @@ def test_a_float32_run_equals_the_same_run_on_a_cpu(project):
         "model.lora.r=8 model.lora.use_dora=true algo.beta=0.01",
         "hardware.offload_optimizer=true train.micro_batch_tokens=100",
         "algo=trl_grpo",
+        "algo=ppo algo.beta=0.01 algo.num_iterations=2 model.lora.r=8",
         "train.optim=adamw_8bit",
         "model.lora.r=8 model.quantization=4bit",
         "model.lora.r=8 model.quantization=8bit",

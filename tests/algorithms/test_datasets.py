@@ -5,6 +5,7 @@ import sqlite3
 import pytest
 
 from algorithms.config.dataset import DatasetConfig
+from algorithms.config.job import Recipe
 from algorithms.data.prepare import prepare
 from algorithms.data.sources import read_rows
 from launcher.planning.reward_check import check_reward
@@ -51,7 +52,7 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, content, message):
 
 def load(task, **settings):
     config = DatasetConfig(f"algorithms.data.{task}", **settings)
-    return prepare(config, RewardConfig(), tokenizer=None, evaluate=True)
+    return prepare(Recipe(dataset=config), tokenizer=None)
 
 
 def test_splits_come_from_a_folder_and_text_stays_text(tmp_path):

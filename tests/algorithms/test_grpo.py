@@ -37,7 +37,7 @@ def test_rloo_compares_with_the_mean_of_the_others():
 
 def loss_of(ratios, credit, mask, totals, ref=None, **settings):
     logprobs = torch.tensor(ratios).log().requires_grad_()
-    tokens = Tokens(logprobs, torch.zeros_like(logprobs), ref, torch.tensor(credit)[:, None], torch.tensor(mask))
+    tokens = Tokens(logprobs, torch.zeros_like(logprobs), ref, torch.tensor(credit)[:, None], torch.tensor(mask), None)
     loss = GRPO(GRPOConfig(**settings)).loss(tokens, totals)
     return loss.value.item(), torch.autograd.grad(loss.value, logprobs)[0].tolist()
 

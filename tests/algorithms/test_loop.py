@@ -12,65 +12,18 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
 
-from algorithms import loop
-from algorithms.config.job import Job, ModelFiles
+from algorithms.config.job import ModelFiles
 from algorithms.config.model import LoraConfig, ModelConfig
-from algorithms.control import Control, Stopped
+from algorithms.control import Stopped
 from algorithms.grpo import GRPO
 from algorithms.losses import Loss
+from algorithms.models import reference
 from algorithms.models.loading import load_trainable_model
 from algorithms.models.policy import Pair, Policy
-from algorithms.training import session, update
-from algorithms.training.ranks import Ranks
-from launcher.config.composition import Composer
-from launcher.config.points import expand
-from launcher.planning.planner import Planner
-from rewards.support import plugins
+from algorithms.training import session
 from rewards.support.errors import RunError
-from tests.support import assert_close, history, merged, outcome_of, rows, weights
+from tests.support import StopAfter, assert_close, column, history, merged, outcome_of, rows, weights
 from tests.tiny import save_tiny_model
-
-
-@pytest.fixture
-def train(inputs, tmp_path):
-    def run(*overrides, name=None, control=None, algorithm=None):
-        [point] = expand(Composer(), merged(inputs, ["hardware=local", *overrides]), multirun=False)
-        plan, folder = Planner().plan(point), tmp_path / (name or str(len(list(tmp_path.iterdir()))))
-        folder.mkdir(exist_ok=True)
-        (folder / "examples").write_text(plan.data.splits.to_jsonl())
-        job = Job(plan.config, plan.sizes, plan.model_files, folder / "examples", folder)
-        algorithm = algorithm or plugins.load(plan.config.algo._target_)
-        loop.train(algorithm(plan.config.algo), job, Ranks(), control or Control())
-        return folder
-
-    return run
-
-
-@pytest.fixture
-def reward_file(tmp_path_factory):
-    def write(body):
-        file = tmp_path_factory.mktemp("reward") / "reward.py"
-        file.write_text(f"import random\ndef reward(completions, trainer_state, **_):\n    {body}\n")
-        return f"reward.function={file}:reward"
-
-    return write
-
-
-def column(run, key):
-    return [entry[key] for entry in history(run) if key in entry]
-
-
-class StopAfter(Control):
-    """Asks to stop at some moment of the work, as a signal would."""
-
-    def __init__(self, beats):
-        super().__init__()
-        self.limit = beats
-
-    def beat(self):
-        super().beat()
-        if self.beats >= self.limit:
-            self.ask_to_stop("the test")
 
 
 @pytest.mark.parametrize("algo", ["grpo", "dapo", "dr_grpo", "gspo", "rloo"])
@@ -179,8 +132,8 @@ def test_the_final_model_loads_in_plain_transformers_or_peft(train):
 
 @pytest.mark.parametrize(("lora", "beta", "loads"), [(0, 0, 0), (2, 0.1, 0), (0, 0.1, 1)])
 def test_a_second_model_is_loaded_only_for_a_full_fine_tune_with_kl(train, monkeypatch, lora, beta, loads):
-    calls, load = [], update.load_base_model
-    monkeypatch.setattr(update, "load_base_model", lambda *args: calls.append(args) or load(*args))
+    calls, load = [], reference.load_base_model
+    monkeypatch.setattr(reference, "load_base_model", lambda *args: calls.append(args) or load(*args))
     kl = column(train(f"model.lora.r={lora}", f"algo.beta={beta}"), "kl")
     assert len(calls) == loads
     assert (kl[0] < 1e-8 and kl[-1] > 1e-4) if beta else not kl
@@ -260,6 +213,7 @@ def test_each_training_setting_changes_the_result(train):
             "train.adam_epsilon=0.1",
         ),
         *("train.weight_decay=0.5", "train.max_grad_norm=0.001", "train.optim=sgd", "train.optim=rmsprop"),
+        *("train.optim=lion", "algo.mini_batch_size=5"),
         *("rollout.temperature=2", "dataset.system_prompt=abc", "dataset.prompt_template={prompt}a", "dataset.limit=4"),
         *("algo.num_iterations=2", "train.warmup_steps=1", "algo=rloo", "algo=dr_grpo", "algo=gspo", "algo=dapo"),
     ]
@@ -269,7 +223,7 @@ def test_each_training_setting_changes_the_result(train):
 
 @pytest.mark.parametrize(
     "setting",
-    ["model.quantization=4bit", "model.quantization=8bit", "train.optim=adamw_8bit", "train.optim=lion_32bit"],
+    ["model.quantization=4bit", "model.quantization=8bit", "train.optim=adamw_8bit", "train.optim=lion_8bit"],
 )
 def test_bitsandbytes_bases_and_optimisers_train_and_resume(train, tmp_path_factory, caplog, setting):
     caplog.set_level(logging.INFO)

@@ -6,6 +6,7 @@ from algorithms.config.rollout import RolloutConfig
 from algorithms.models.loading import stop_token_ids
 from algorithms.models.policy import Policy
 from algorithms.rollout.engine import Engine
+from algorithms.rollout.referee import Referee
 from algorithms.rollout.sampling import Request, Sampler
 from tests.tiny import ARCHITECTURES, tiny_network, tiny_tokenizer
 
@@ -14,10 +15,11 @@ PROMPTS = [[3, 4, 5, 6, 7], [9], [8, 2, 2]]
 REQUESTS = [Request(prompt, (7, group, member)) for group, prompt in enumerate(PROMPTS) for member in range(4)]
 
 
-def engine(model, *, shared=True, batch_size=64, stop_ids=(0,), config=CONFIG):
+def generate(model, requests=REQUESTS, *, shared=True, batch_size=64, stop_ids=(0,), config=CONFIG):
     policy = Policy(model, config.temperature)
     policy.share_prefix(shared)
-    return Engine(policy, config, frozenset(stop_ids), batch_size)
+    engine = Engine(policy, Referee(config, frozenset(stop_ids), tiny_tokenizer()), batch_size)
+    return [completion.tokens for completion in engine.generate(requests)]
 
 
 @torch.no_grad()
@@ -35,35 +37,35 @@ def test_completions_are_those_of_a_plain_loop(architecture, shared):
     model = tiny_network(architecture)
     expected = [without_any_cache(model, request) for request in REQUESTS]
     assert len({len(tokens) for tokens in expected}) > 2
-    assert engine(model, shared=shared).generate(REQUESTS) == expected
+    assert generate(model, shared=shared) == expected
 
 
 def test_greedy_completions_are_those_of_transformers():
     model = tiny_network()
     outputs = [model.generate(torch.tensor([prompt]), max_new_tokens=12)[0, len(prompt) :] for prompt in PROMPTS]
-    assert engine(model).generate([Request(prompt, None) for prompt in PROMPTS]) == [o.tolist() for o in outputs]
+    assert generate(model, [Request(prompt, None) for prompt in PROMPTS]) == [o.tolist() for o in outputs]
 
 
 @pytest.mark.parametrize("batch_size", [1, 5])
 def test_a_completion_does_not_depend_on_its_batch_or_place(batch_size):
-    expected = engine(tiny_network()).generate(REQUESTS)
-    assert engine(tiny_network(), batch_size=batch_size).generate(REQUESTS[::-1]) == expected[::-1]
+    expected = generate(tiny_network())
+    assert generate(tiny_network(), REQUESTS[::-1], batch_size=batch_size) == expected[::-1]
 
 
 def test_prompts_run_once_and_finished_rows_leave():
     model, seen = tiny_network(), []
     model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
-    completions = engine(model).generate(REQUESTS)
+    completions = generate(model)
     assert seen[:3] == [4, 1, 2]
     assert sum(seen[3:]) == sum(map(len, completions)) < 12 * len(REQUESTS)
 
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_the_checkpoints_own_sampling_settings_are_ignored(shared):
-    expected = engine(tiny_network(), shared=shared).generate(REQUESTS)
+    expected = generate(tiny_network(), shared=shared)
     model = tiny_network()
     model.generation_config = GenerationConfig(do_sample=True, temperature=0.01, top_k=1, repetition_penalty=9.0)
-    assert engine(model, shared=shared).generate(REQUESTS) == expected
+    assert generate(model, shared=shared) == expected
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -71,7 +73,7 @@ def test_every_declared_stop_token_ends_a_completion(shared):
     model = tiny_network()
     model.generation_config.eos_token_id = [5, 6]
     stop_ids = stop_token_ids(model, tiny_tokenizer())
-    completions = engine(model, shared=shared, stop_ids=stop_ids).generate(REQUESTS)
+    completions = generate(model, shared=shared, stop_ids=stop_ids)
     assert {tokens[-1] for tokens in completions} >= stop_ids == {0, 5, 6}
     assert not any(stop_ids.intersection(tokens[:-1]) for tokens in completions)
 
@@ -94,3 +96,25 @@ def test_samples_follow_the_requested_distribution(settings, weights):
     shares = (tokens.bincount(minlength=4) / len(rows)).tolist()
     assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.015)
     assert [share == 0 for share in shares] == [weight == 0 for weight in weights]
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_stop_string_ends_a_completion_and_stays_in_it(shared):
+    stops, decode = ["ab", "c ", "."], tiny_tokenizer().decode
+    whole = generate(tiny_network(), stop_ids=())
+    expected = [next((t[:n] for n in range(1, 13) if decode(t[:n]).endswith(tuple(stops))), t) for t in whole]
+    config = RolloutConfig(max_completion_length=12, stop=stops)
+    assert generate(tiny_network(), shared=shared, stop_ids=(), config=config) == expected != whole
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_the_total_length_counts_the_prompt_and_may_fill_the_context(shared):
+    config = RolloutConfig(max_completion_length=7, max_total_length=9)
+    completions = generate(tiny_network("gpt2", max_position_embeddings=9), shared=shared, stop_ids=(), config=config)
+    assert [len(tokens) for tokens in completions[::4]] == [4, 7, 6]
+
+
+def test_no_stop_token_comes_before_the_least_length():
+    stop_ids, config = range(10), RolloutConfig(max_completion_length=12, min_completion_length=3)
+    assert min(map(len, generate(tiny_network(), stop_ids=stop_ids))) == 1
+    assert min(map(len, generate(tiny_network(), stop_ids=stop_ids, config=config))) == 4

@@ -91,9 +91,9 @@ def test_advantages_loss_gradients_and_metrics_equal_trls(tiny_model, tmp_path, 
     advantages = grpo.advantages(torch.tensor(rewards).view(-1, GROUP)).view(-1, 1)
     with torch.no_grad():
         old, ref = sampler(pairs)[0], reference(pairs)[0] if settings["beta"] else None
-    logprobs, entropy = policy(pairs)
+    logprobs, entropy, _ = policy(pairs)
     mask = batch["completion_mask"][:, : logprobs.size(1)].float()
-    loss = grpo.loss(Tokens(logprobs, old, ref, advantages, mask), Totals(len(pairs), int(mask.sum()), LENGTH))
+    loss = grpo.loss(Tokens(logprobs, old, ref, advantages, mask, entropy), Totals(len(pairs), int(mask.sum()), LENGTH))
     loss.value.backward()
 
     close = {"atol": 1e-5, "rtol": 1e-4}

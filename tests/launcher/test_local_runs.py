@@ -97,6 +97,21 @@ def test_a_killed_run_finishes_on_another_number_of_ranks(project, uninterrupted
     assert_close(project.run, uninterrupted(*same))
 
 
+def test_ppo_on_two_ranks_equals_one_and_survives_a_kill_bit_identical(project, uninterrupted):
+    same = [*HARD, "algo=ppo", "model.lora.r=4", "algo.mini_batch_size=5", "algo.use_score_scaling=true"]
+    same += ["algo.horizon=20", "train.learning_rate=0.001"]
+    project.script("die", step=3, rank=1)
+    project.launch(*same, TWO, code=1)
+    shutil.copytree("runs", "moved")
+    assert "resuming from step 2" in project.launch(*same, TWO).out
+    expected = uninterrupted(*same, TWO)
+    assert outcome_of(project.run) == outcome_of(expected)
+    critics = [(run / "final" / "critic" / "value_head.safetensors").read_bytes() for run in (project.run, expected)]
+    assert critics[0] == critics[1]
+    assert "resuming from step 2" in project.launch(*same, "runs_dir=moved").out
+    assert_close(Path("moved", expected.name), expected)
+
+
 def test_an_optimiser_that_cannot_be_resharded_is_refused_before_it_starts(project):
     project.launch("train.optim=adamw_8bit", "train.max_steps=1")
     refused = launch("resume", project.run, TWO, "train.max_steps=2")

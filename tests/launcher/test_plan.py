@@ -115,6 +115,10 @@ def test_the_warning_signal_comes_earlier_for_a_larger_checkpoint():
         ("reward.function=missing.py:f", "does not exist"),
         ("train.lr_scheduler_type=cosine_with_min_lr", "min_lr"),
         ("+algo.args.gamma=1", "gamma"),
+        ("rollout.tools.use=[compute]", "Did you mean COMPUTE?"),
+        ("rollout.tools.use=[SEARCH] rollout.tools.search_corpus=missing.jsonl", "Check rollout.tools.search_corpus"),
+        ("reward.model.path=some/hub-name", "Add reward=model"),
+        ("reward=model", "Cannot fetch reward.model.path"),
         ("hardware.nodes=2", "needs hardware=slurm"),
         ("hardware.processes=null hardware.gpus_per_node=99", "torch can use"),
         ("algo=trl_grpo hardware.processes=7 algo.num_generations=8 train.prompts_per_step=1", "prompts_per_step=7"),
@@ -128,6 +132,12 @@ def test_the_warning_signal_comes_earlier_for_a_larger_checkpoint():
 def test_what_cannot_run_is_refused_before_anything_starts(project, words, advice):
     assert advice in project.launch(*words.split(" "), code=2).err
     assert not project.statuses()
+
+
+def test_whitening_a_batch_of_one_is_warned_of(project):
+    one = ["algo=ppo", "algo.num_generations=1", "train.prompts_per_step=1"]
+    assert "Whitening advantages over 1 completion" in project.launch("plan", *one).out
+    assert "Whitening" not in project.launch("plan", *one, "algo.whiten_advantages=false").out
 
 
 def test_seven_ranks_take_any_batch(project):

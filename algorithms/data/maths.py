@@ -1,0 +1,65 @@
+"""Maths problems with one right answer: MATH, GSM8K and their many copies, and generated arithmetic."""
+
+import itertools
+import random
+
+from algorithms.data.examples import Example
+from algorithms.data.sources import Row
+from algorithms.data.task import Findings, Task
+from rewards.maths.extraction import last_box
+from rewards.maths.reward import shared_grader
+from rewards.support.errors import InputError
+
+PROBLEM_COLUMNS = ("problem", "question", "input", "prompt")
+SOLUTION_COLUMNS = ("solution", "output", "response")
+ANSWER_COLUMNS = ("gold_answer", "gold", "final_answer", "answer")
+
+
+class Maths(Task):
+    def example(self, row: Row) -> Example:
+        problem = row.text(*PROBLEM_COLUMNS)
+        if not {name.strip().lower() for name in row.columns} & {*ANSWER_COLUMNS, *SOLUTION_COLUMNS}:
+            row.text(*ANSWER_COLUMNS, *SOLUTION_COLUMNS)  # refuses, and lists the columns
+        given, worked = (row.find(*names, kind=str | int | float) for names in (ANSWER_COLUMNS, SOLUTION_COLUMNS))
+        stated, solution = ("" if value is None else str(value).strip() for value in (given, worked))
+        answer = _marked_answer(stated) or stated or _marked_answer(solution)
+        if not solution and _marked_answer(stated):  # GSM8K's answer is the worked solution
+            solution = stated
+        columns = row.columns | {"problem": problem, "solution": solution, "gold_answer": answer}
+        gold = solution.partition("####")[0].strip()
+        if (last_box(gold) or [None])[0] != answer:
+            gold = f"{gold}\nThe answer is $\\boxed{{{answer}}}$.".strip()
+        return Example(row.source, self.prompt(row.source, columns), columns, gold=gold)
+
+    def screen(self, examples: list[Example], findings: Findings) -> list[Example]:
+        try:
+            usable = shared_grader(**vars(self.reward.math)).usable([e.columns["gold_answer"] for e in examples])
+        except RuntimeError as error:
+            raise InputError(f"Gold answers cannot be checked: {error}. Reinstall math-verify.") from error
+        for example in examples:
+            if (answer := example.columns["gold_answer"]) not in usable:
+                reason = "the gold answer cannot be parsed" if answer else "no answer is given or boxed"
+                findings.dropped[reason].append(f"{example.source}: {answer:.40}" if answer else example.source)
+        return [example for example in examples if example.columns["gold_answer"] in usable]
+
+
+def _marked_answer(text: str) -> str | None:
+    if "####" in text:
+        return text.rpartition("####")[2].strip().replace(",", "")
+    box = last_box(text)
+    return box and box[0]
+
+
+class Arithmetic(Maths):
+    """Sums and differences of numbers below 30, for a quick trial."""
+
+    def read(self, path: str | None, split: str) -> list[Example]:
+        if path is not None:
+            return super().read(path, split)
+        pairs = list(itertools.combinations(range(1, 30), 2))
+        problems = [(f"{b} + {a}", b + a) for a, b in pairs] + [(f"{b} - {a}", b - a) for a, b in pairs]
+        random.Random(0).shuffle(problems)
+        return [
+            self.example(Row(f"arithmetic row {number}", {"problem": term, "answer": value}))
+            for number, (term, value) in enumerate(problems[: self.config.limit], 1)
+        ]

@@ -1,0 +1,76 @@
+"""PPO (arXiv 1707.06347): make a token likelier if things went better after it than a critic expected.
+
+The critic is one linear layer on the policy's last hidden state. Unlike in GRPO, the KL penalty is part of the reward.
+"""
+
+import torch
+from torch import Tensor
+
+from algorithms.algorithm import Algorithm, Credit, Rollout
+from algorithms.config.algo import PPOConfig
+from algorithms.credit import at_last_token, generalised_advantages, whiten
+from algorithms.losses import (
+    Loss,
+    Tokens,
+    Totals,
+    clipped_surrogate,
+    clipped_value_loss,
+    probability_ratio,
+    reduce_tokens,
+)
+
+
+class PPO(Algorithm[PPOConfig]):
+    def __init__(self, config: PPOConfig) -> None:
+        super().__init__(config)
+        self.state = {"kl_coef": config.beta, "scores": 0, "score_mean": 0.0, "score_squares": 0.0}
+
+    def credit(self, rollout: Rollout) -> Credit:
+        config, mask, values = self.config, rollout.mask, rollout.values
+        assert values is not None
+        rewards = at_last_token(self.normalise(rollout.rewards.flatten()), mask)
+        metrics = {"kl_coef": self.state["kl_coef"]}
+        if rollout.ref_logprobs is not None and mask.any():
+            kl = (rollout.logprobs - rollout.ref_logprobs) * mask
+            rewards -= self.state["kl_coef"] * kl
+            completions = int(mask.any(1).sum())
+            metrics |= {"kl": float(kl.sum() / mask.sum()), "kl_per_completion": float(kl.sum()) / completions}
+            self.adapt_kl_coef(metrics["kl_per_completion"], completions)
+        advantages = generalised_advantages(rewards, values, mask, config.gamma, config.lam)
+        returns = advantages + values
+        if mask.sum() > 1 and (spread := returns[mask.bool()].var()) > 1e-12:
+            metrics["explained_variance"] = float(1 - advantages[mask.bool()].var() / spread)
+        return Credit(whiten(advantages, mask) if config.whiten_advantages else advantages, returns, metrics)
+
+    def normalise(self, scores: Tensor) -> Tensor:
+        """By the mean and spread of all scores so far, these included, which Welford's method keeps."""
+        config, state = self.config, self.state
+        for score in scores[scores.isfinite()].tolist():
+            state["scores"] += 1
+            distance = score - state["score_mean"]
+            state["score_mean"] += distance / state["scores"]
+            state["score_squares"] += distance * (score - state["score_mean"])
+        if config.use_score_norm:
+            scores = scores - state["score_mean"]
+        if config.use_score_scaling and state["score_squares"] > 1e-12:
+            scores = scores / (state["score_squares"] / (state["scores"] - 1)) ** 0.5
+        return torch.clamp(scores, -config.score_clip, config.score_clip) if config.score_clip else scores
+
+    def adapt_kl_coef(self, kl: float, completions: int) -> None:
+        """Steer the KL towards its target (arXiv 1909.08593)."""
+        if self.config.adap_kl_ctrl:
+            error = min(max(kl / self.config.target - 1, -0.2), 0.2)
+            self.state["kl_coef"] *= 1 + error * completions / self.config.horizon
+
+    def loss(self, tokens: Tokens, totals: Totals) -> Loss:
+        config = self.config
+        policy_loss, logged = clipped_surrogate(
+            probability_ratio(tokens), tokens.advantages, config.cliprange, config.cliprange
+        )
+        value_loss = clipped_value_loss(tokens, config.cliprange_value)
+        policy_kl = tokens.old_logprobs - tokens.logprobs
+        logged |= {"policy_loss": policy_loss, "value_loss": value_loss, "policy_kl": policy_kl}
+        return Loss(reduce_tokens(policy_loss + config.vf_coef * value_loss, tokens.mask, totals, "dapo"), logged)
+
+    def stops_early(self, update: dict[str, float]) -> bool:
+        return self.config.early_stopping and update.get("policy_kl", 0.0) > 1.5 * self.config.target_kl

@@ -1,0 +1,65 @@
+"""Whether an algorithm learns on a real model: held-out metrics before and after, over three seeds.
+
+python -m benchmarks.learning CASE... [OVERRIDES]
+"""
+
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.workload import LAUNCH
+
+RUNS = Path("runs/benchmarks")  # kept, so that a benchmark that was cut short goes on
+OPENINGS = RUNS / "openings.json"
+PPO = "algo=ppo algo.num_generations=4 train.prompts_per_step=4 algo.num_iterations=2"
+CASES = {  # overrides, and the metrics to show
+    "ppo-sentiment": (
+        f"{PPO} model=gpt2 dataset=custom dataset.path={OPENINGS} dataset.eval_size=48 reward=model "
+        "rollout.max_completion_length=12 reward.model.output=logit train.max_steps=24",
+        "eval_reward reward explained_variance kl_per_completion",
+    ),
+    "ppo-arithmetic": (
+        f"{PPO} model=smol135m dataset=arithmetic algo.beta=0.02 train.max_steps=30",
+        "eval_reward reward explained_variance kl_per_completion",
+    ),
+}
+
+
+def write_openings() -> None:
+    """Starts of reviews that lean neither way."""
+    subjects = ["film", "plot", "acting", "script", "ending", "director", "sequel", "book", "show", "cast"]
+    forms = ["The {} was", "I thought the {}", "Honestly, this {} is", "My friend said the {}", "Overall the {} felt"]
+    leads = ["", "I saw it last night. ", "Review: ", "It came out in May. "]
+    prompts = [lead + form.format(subject) for lead, form, subject in itertools.product(leads, forms, subjects)]
+    RUNS.mkdir(parents=True, exist_ok=True)
+    OPENINGS.write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
+
+
+def measure(case: str, overrides: list[str]) -> None:
+    settings, metrics = (text.split() for text in CASES[case])
+    given = {word.partition("=")[0]: word for word in ["seed=1,2,3", "train.eval_steps=100%", *settings, *overrides]}
+    words = ["-m", "hardware=local", f"runs_dir={RUNS}", *given.values()]
+    subprocess.run([*LAUNCH, *words], stdout=sys.stderr, check=True)
+    plans = json.loads(subprocess.check_output([*LAUNCH, "plan", "--json", *words]))
+    logs = [json.loads((RUNS / plan["id"] / "trainer_state.json").read_text())["log_history"] for plan in plans]
+    print(f"{case}: mean ± standard deviation over {len(logs)} seeds; training metrics over five steps")
+    for name in metrics:
+        series = [[entry[name] for entry in log if name in entry] for log in logs]
+        count = 1 if name.startswith("eval_") else 5
+        ends = ([statistics.fmean(values[part]) for values in series] for part in (slice(count), slice(-count, None)))
+        print(f"  {name:<24}" + " -> ".join(map(mean_and_spread, ends)))
+    for name in sorted(key for key in logs[0][-1] if "time" in key and not key.startswith("eval_")):
+        print(f"  {name:<24}{statistics.median(entry[name] for log in logs for entry in log[1:]):.2f} s", flush=True)
+
+
+def mean_and_spread(values: list[float]) -> str:
+    return f"{statistics.fmean(values):.3f} ± {statistics.stdev(values) if len(values) > 1 else 0:.3f}"
+
+
+if __name__ == "__main__":
+    write_openings()
+    for case in [word for word in sys.argv[1:] if "=" not in word] or CASES:
+        measure(case, [word for word in sys.argv[1:] if "=" in word])

@@ -1,0 +1,7 @@
+# @package _global_
+model:
+  path: TIGER-Lab/MAmmoTH-13B
+  lora: {r: 16}
+train:
+  learning_rate: 1e-5
+  gradient_checkpointing: true

@@ -1,0 +1,4 @@
+components:
+  math:
+    _target_: rewards.maths.reward.Accuracy
+    args: {math: "${reward.math}"}

@@ -1,0 +1,23 @@
+"""The LaTeX parser that math-verify and COMPUTE share, mended."""
+
+from latex2sympy2_extended import latex2sympy
+from latex2sympy2_extended.antlr_parser import PSParser
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig
+from sympy import Basic
+
+# Hydra pins ANTLR 4.9, and the parser that was generated for it lacks this method. Every percentage then fails.
+if not hasattr(PSParser.AtomContext, "FUNC_GAMMA"):
+    PSParser.AtomContext.FUNC_GAMMA = lambda _: None
+
+
+def parse_latex(latex: str) -> Basic:
+    """By a grammar. SymPy's own `sympify` and `parse_expr` would run the text as Python."""
+    try:
+        return latex2sympy(latex, conversion_config=ConversionConfig(lowercase_symbols=False))
+    except Exception as error:
+        raise ValueError(f"{latex:.80} is not LaTeX that can be read") from error
+
+
+def warm_up() -> None:
+    """The parser builds its tables on first use, which must not count against a time limit."""
+    parse_latex(r"\frac{3}{2} + \sqrt{x^2}")

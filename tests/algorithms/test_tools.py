@@ -1,0 +1,229 @@
+import json
+import string
+import time
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from algorithms.config.rollout import RolloutConfig, ToolsConfig
+from algorithms.data.examples import Example
+from algorithms.grpo import GRPO
+from algorithms.models.policy import Policy
+from algorithms.ppo import PPO
+from algorithms.rollout.engine import Engine
+from algorithms.rollout.referee import Referee
+from algorithms.rollout.sampling import Request, Sampler
+from algorithms.tools.calls import RESULT_BEGINS, RESULT_ENDS, Call, find_call
+from algorithms.tools.toolbox import Toolbox, instructions
+from tests.support import column, rows
+from tests.tiny import tiny_network, tiny_tokenizer
+
+TOKENIZER = tiny_tokenizer(["<end>", "<unk>", *string.printable])
+OWN_TOOLS = '''
+import os, time
+def shout(text, times=1):
+    """Says it
+    loudly."""
+    print("noise on standard output")
+    return text.upper() * times
+async def pair(x):
+    return [x, x]
+def sleep():
+    time.sleep(99)
+def crash():
+    os._exit(3)
+'''
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    file = tmp_path_factory.mktemp("tools") / "tools.py"
+    file.write_text(OWN_TOOLS)
+    return file
+
+
+@pytest.fixture(scope="module")
+def toolbox(own):
+    use = ["COMPUTE", *(f"{own}:{name}" for name in ("shout", "pair", "sleep", "crash"))]
+    return Toolbox(ToolsConfig(use, timeout_seconds=2, max_turns=2, max_output_tokens=10))
+
+
+def result_of(toolbox, text, example=None):
+    return toolbox.run([(find_call(text, toolbox.config.targets), example)])[0].text
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments"),
+    [
+        ('so T["a]", [1, 2]] and', ["a]", [1, 2]]),
+        (r'T ["\sqrt{2}", "a \"b\" \\ c"]', [r"\sqrt{2}", 'a "b" \\ c']),
+        ("T[a, b]", None),
+        ('T["never closed\n', None),
+        ("T" + "[" * 99_999 + "]" * 99_999, None),
+    ],
+    ids=range(5),
+)
+def test_a_call_is_a_name_and_a_json_array(text, arguments):
+    assert find_call(text, ["T"]) == Call("T", arguments)
+
+
+@pytest.mark.parametrize("text", ['T["open]', "NOT[1]", "T is a tool [1]"])
+def test_other_text_is_no_call_or_not_yet(text):
+    assert find_call(text, ["T"]) is None
+
+
+@given(st.lists(st.text() | st.integers() | st.lists(st.text())), st.text())
+def test_any_json_array_is_read_as_it_was_written(arguments, after):
+    assert find_call(f"T{json.dumps(arguments)}{after}", ["T"]) == Call("T", arguments)
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ('COMPUTE["calculate", "2^{10} + 1"]', "1025"),
+        (r'COMPUTE["calculate", "$\frac{1}{4} \times 3$"]', r"\frac{3}{4} \approx 0.75"),
+        (r'COMPUTE["simplify", "\\frac{X^2-1}{X-1}"]', "X + 1"),
+        ('COMPUTE["solve", "x", "x^2 = 9"]', "-3, 3"),
+        ('COMPUTE["solve y", "2y = x"]', r"\frac{x}{2}"),
+        ('COMPUTE["integrate", "x"]', "Error: ValueError: write"),
+        ("COMPUTE[]", "Error: ValueError: write"),
+        ("COMPUTE[calculate]", "Error: COMPUTE must be followed by a JSON array"),
+        ('shout["a", 2]', "AA"),
+        ("pair[1]", "[1, 1]"),
+        ("shout[]", "Error: TypeError"),
+        ("crash[]", "Error: the tool crashed"),
+    ],
+)
+def test_results(toolbox, call, expected):
+    assert result_of(toolbox, call).startswith(expected)
+
+
+@pytest.mark.parametrize("call", ['COMPUTE["calculate", "9^{9^{9^{9}}}"]', "sleep[]"])
+def test_an_endless_call_is_killed_and_the_next_one_works(toolbox, call):
+    start = time.monotonic()
+    assert result_of(toolbox, call) == "Error: no result within 2 s." and time.monotonic() < start + 60
+    assert result_of(toolbox, 'COMPUTE["calculate", "1+1"]') == "2"
+
+
+def test_a_models_text_is_never_run_as_python(toolbox, tmp_path):
+    code = f"__import__('pathlib').Path('{tmp_path}/ran').touch()"
+    for arguments in (["calculate", code], ["simplify", rf"\text{{{code}}}"], ["solve", code, f"{code} = 1"]):
+        result_of(toolbox, f"COMPUTE{json.dumps(arguments)}")
+    assert not list(tmp_path.iterdir())
+
+
+def test_search_ranks_by_bm25_and_never_returns_the_problems_own_solution():
+    problem = "Find the area of a circle of radius 3."
+    solution = r"The area is $\pi r^2$, and with $r = 3$ that makes nine times pi. So we get $\boxed{9\pi}$."
+    others = ["A circle is round, and a circle has an area.", "Squares have an area too, as have many other shapes."]
+    copies = [f"{problem}\nIt is 9 pi.", solution.upper().replace("$", ""), "that makes nine times pi"]
+    toolbox = Toolbox(ToolsConfig(["SEARCH"], search_results=9), [*copies, *others[::-1], "Unrelated."])
+    example = Example("", "", {"problem": problem, "solution": solution})
+    assert result_of(toolbox, 'SEARCH["circle area", "pi"]', example) == "\n\n".join(others)
+    assert result_of(toolbox, 'SEARCH["pi"]', Example("", "Another question", {})).count("\n\n") == 2
+    assert result_of(toolbox, 'SEARCH["zebra"]', example) == "Nothing found."
+    assert result_of(toolbox, "SEARCH[]", example).startswith("Error")
+
+
+def test_a_users_function_is_described_by_its_signature_and_docstring(own):
+    assert instructions(ToolsConfig([f"{own}:shout"])).endswith("\nshout[text, times] Says it loudly.")
+    assert instructions(ToolsConfig([f"{own}:shout"], describe=False)) is None
+
+
+def dictate(script, toolbox=None, **settings):
+    """What becomes of a completion whose model would write this script."""
+    config = RolloutConfig(**settings, **({"tools": toolbox.config} if toolbox else {}))
+    referee, tokens = Referee(config, frozenset({0}), TOKENIZER, toolbox), iter([*TOKENIZER.encode(script), 0])
+    draft = referee.begin(Request([2], None))
+    while not draft.done:
+        referee.advance([draft], [1 if draft.dictated else next(tokens)])
+    return draft.completion, *referee.texts(draft.completion)
+
+
+def test_turns_and_results_are_capped(toolbox):
+    completion, own, whole = dictate('shout["a", 99]shout[b]shout["c"] and on', toolbox)
+    assert whole.startswith(f'shout["a", 99]{RESULT_BEGINS}AAAAAAAAAA ...{RESULT_ENDS}shout[b]{RESULT_BEGINS}Error')
+    assert own == 'shout["a", 99]\nshout[b]\nshout["c"]'
+    assert (completion.tool_calls, completion.tool_errors, completion.truncated) == (2, 1, True)
+
+
+def test_a_result_neither_stops_a_completion_nor_calls_a_tool(toolbox):
+    for argument in ("<end>", "STOP", "shout[1]"):
+        completion, own, _ = dictate(
+            f'pair["{argument[0]}\\u{ord(argument[1]):04x}{argument[2:]}"]on', toolbox, stop=["STOP"]
+        )
+        assert own.endswith("\non") and completion.tool_calls == 1 and completion.tokens.count(0) == 1
+
+
+def test_a_completion_ends_with_the_line_of_a_complete_box():
+    completion, own, _ = dictate("a\n\\boxed{\\frac{1}\n{2}} so\nmore", stop_at_box=True)
+    assert own == "a\n\\boxed{\\frac{1}\n{2}} so\n" and not completion.truncated
+
+
+def test_special_tokens_are_kept_on_request():
+    assert [dictate("a<unk>", skip_special_tokens=skip)[1] for skip in (True, False)] == ["a", "a<unk>"]
+
+
+CALLS = {"p": 'COMPUTE["calculate","6*7"]', "q": 'SEARCH["cats"]', "r": 'shout["hi"]'}
+RESULTS = {"p": "42", "q": "cats purr", "r": "HI"}
+
+
+@pytest.fixture(scope="module")
+def caller(tmp_path_factory):
+    """A tiny model that has learnt these calls by heart, and goes on at random after their results."""
+    model = tiny_network(vocab_size=len(TOKENIZER), attention_dropout=0.0)
+    batch = torch.tensor([TOKENIZER.encode(f"{prompt}.{call}".ljust(28)) for prompt, call in CALLS.items()])
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(200):
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    folder = tmp_path_factory.mktemp("caller")
+    model.save_pretrained(folder)
+    TOKENIZER.save_pretrained(folder)
+    return model, folder
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_generation_goes_on_from_its_cache_as_a_plain_forward_would(caller, toolbox, shared):
+    model, config = caller[0], RolloutConfig(max_completion_length=90, temperature=0.5, tools=toolbox.config)
+    policy, requests = Policy(model, 0.5), [Request(TOKENIZER.encode(f"{prompt}."), (1,)) for prompt in "pr"]
+    policy.share_prefix(shared)
+    completions = Engine(policy, Referee(config, frozenset({0}), TOKENIZER, toolbox), 8).generate(requests)
+    policy.share_prefix(False)
+    for request, completion in zip(requests, completions, strict=True):
+        assert completion.tool_calls and completion.sampled[-1]
+        logits = model(torch.tensor([[*request.prompt, *completion.tokens]])).logits[0, 1:].detach()
+        sampler = Sampler(config, [request], torch.device("cpu"))
+        positions = [at for at, sampled in enumerate(completion.sampled) if sampled]
+        assert [sampler.choose(logits[at, None], [0], at).item() for at in positions] == completion.own_tokens
+
+
+@pytest.mark.parametrize("algo", ["ppo", "grpo"])
+def test_each_tool_is_called_in_a_real_step_and_its_result_is_masked(train, reward_file, caller, own, tmp_path, algo):
+    (tmp_path / "rows.json").write_text(json.dumps([{"prompt": prompt, "note": 7} for prompt in CALLS]))
+    (tmp_path / "corpus.txt").write_text("dogs bark\n\ncats purr\n")
+    seen = []
+
+    class Watched(PPO if algo == "ppo" else GRPO):
+        def credit(self, rollout):
+            seen.append(rollout.mask)
+            return super().credit(rollout)
+
+    run = train(
+        *(f"algo={algo}", f"model.path={caller[1]}", f"dataset.path={tmp_path / 'rows.json'}", "train.eval_steps=0"),
+        *(f"rollout.tools.use=[COMPUTE,SEARCH,{own}:shout]", f"rollout.tools.search_corpus={tmp_path / 'corpus.txt'}"),
+        *("rollout.tools.describe=false", "rollout.max_completion_length=80", "rollout.temperature=0.7"),
+        *("train.max_steps=1", "algo.beta=0.1", "train.log_columns=[note]"),
+        reward_file("return [random.random() + 9 * ('result' in c[0]['content']) for c in completions]"),
+        algorithm=Watched,
+    )
+    for row, mask in zip(rows(run / "completions.jsonl"), seen[0], strict=True):
+        prompt = row["prompt"][0]["content"]
+        result = RESULT_BEGINS + RESULTS[prompt] + RESULT_ENDS
+        assert row["completion"].startswith(CALLS[prompt] + result) and row["reward"] < 1
+        expected = [1] * len(CALLS[prompt]) + [0] * len(result) + [1]
+        assert mask[: len(expected)].tolist() == expected and row["columns"] == {"note": 7}
+    assert column(run, "tools/call_frequency")[0] >= 1 and column(run, "grad_norm")[0] > 0
