@@ -1,12 +1,15 @@
 """What the loop asks of an algorithm: who gets the credit, and what to minimise."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from torch import Tensor
 
 from algorithms.config.algo import AlgoConfig
+from algorithms.config.job import Recipe
 from algorithms.losses import Loss, Tokens, Totals
+from algorithms.rollout.samples import Sample
 
 Config = TypeVar("Config", bound=AlgoConfig)
 
@@ -20,6 +23,7 @@ class Rollout:
     logprobs: Tensor  # under the policy that sampled; 0 unless the config `credits_tokens`
     ref_logprobs: Tensor | None = None  # None at beta 0
     values: Tensor | None = None  # the critic's estimate before each token
+    samples: Sequence[Sample] = ()
 
 
 @dataclass(frozen=True)
@@ -50,3 +54,7 @@ class Algorithm(Generic[Config]):
     def stops_early(self, update: dict[str, float]) -> bool:
         """Whether an update with these metrics makes its pass over the rollout the last."""
         return False
+
+    def turn_of(self, role: str, sample: Sample, recipe: Recipe) -> Sample:
+        """What one of the config's `trained_helpers` wrote while this sample was scored, with a reward of its own."""
+        raise NotImplementedError

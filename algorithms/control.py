@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 
-class Stopped(Exception):
-    """The run was asked to stop, and drops the work under way."""
+class Stopped(BaseException):
+    """The run was asked to stop, and drops the work under way. Like KeyboardInterrupt, it is nobody's error."""
 
 
 @dataclass

@@ -1,26 +1,26 @@
 """The on-policy loop: roll out, score, assign credit, update."""
 
+import functools
+
 from algorithms.algorithm import Algorithm
 from algorithms.config.job import Job
 from algorithms.control import Control, Stopped
 from algorithms.data.order import prompts_of_step
-from algorithms.models.reference import load_reference
 from algorithms.schedule import learning_rates
-from algorithms.training.learner import create_learner
 from algorithms.training.ranks import Ranks
+from algorithms.training.roles import create_updaters, load_learners, save_learners
 from algorithms.training.session import GraderFailure, Session
-from algorithms.training.update import Updater
 
 
 def train(algorithm: Algorithm, job: Job, ranks: Ranks, control: Control) -> None:
     """Train from the last checkpoint to the end. If asked to stop, save the last finished step and raise Stopped."""
     recipe, group_size = job.recipe, job.recipe.algo.num_generations
     with Session(job, ranks, control) as session:
-        learner = create_learner(session.policy, job, ranks)
-        updater = Updater(algorithm, learner, load_reference(session.policy, job), job, ranks, control)
+        updaters = create_updaters(algorithm, session)  # one, unless a game trains its other player too
         learning_rate = learning_rates(recipe.train, job.sizes.max_steps)
+        save = functools.partial(session.save, functools.partial(save_learners, updaters))
         if checkpoint := session.restore():
-            learner.load(checkpoint)
+            load_learners(updaters, checkpoint)
             algorithm.state = dict(session.journal.tally.algorithm)
         try:
             session.evaluate_if_due()
@@ -31,17 +31,19 @@ def train(algorithm: Algorithm, job: Job, ranks: Ranks, control: Control) -> Non
 
                 samples = session.collector.sample(prompts, group_size, (recipe.seed, step), session.state, watch)
                 session.check_grader(samples)
-                rollout = updater.measure(samples, watch)
-                credit = algorithm.credit(rollout)
-                with watch.phase("update"):
-                    metrics = updater.update(samples, rollout, credit, step, learning_rate(step))
+                rollouts = [updater.measure(samples, watch) for updater in updaters]
+                credits = [algorithm.credit(rollout) for rollout in rollouts]
+                metrics: dict[str, float] = {}
+                for updater, rollout, credit in zip(updaters, rollouts, credits, strict=True):
+                    with watch.phase("update"):
+                        metrics |= updater.update(rollout, credit, step, learning_rate(step))
 
                 session.journal.tally.algorithm = dict(algorithm.state)
-                session.finish_step(samples, credit.per_completion(rollout.mask), metrics | watch.metrics())
+                session.finish_step(samples, credits[0].per_completion(rollouts[0].mask), metrics | watch.metrics())
                 session.evaluate_if_due()
                 if session.is_save_due():
-                    session.save(learner.save)
+                    save()
         except (Stopped, GraderFailure):  # both reach all ranks at the same place, with the weights unharmed
-            session.save(learner.save)
+            save()
             raise
         session.save_final_model()

@@ -39,6 +39,7 @@ class PPO(Algorithm[PPOConfig]):
         advantages = generalised_advantages(rewards, values, mask, config.gamma, config.lam)
         returns = advantages + values
         if mask.sum() > 1 and (spread := returns[mask.bool()].var()) > 1e-12:
+            metrics["return_variance"] = float(spread)
             metrics["explained_variance"] = float(1 - advantages[mask.bool()].var() / spread)
         return Credit(whiten(advantages, mask) if config.whiten_advantages else advantages, returns, metrics)
 

@@ -37,5 +37,11 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return sorted(named, key=step_of)
 
 
+def model_files_in(saved: Path) -> list[Path]:
+    """The files of a checkpoint or of final/ that transformers or PEFT loads."""
+    patterns = ("*.safetensors", "*.safetensors.index.json", "*config.json", "*.py")
+    return sorted(file for pattern in patterns for file in saved.glob(pattern) if not file.name.startswith("tokenizer"))
+
+
 def saved_step(folder: Path) -> int:
     return max(map(step_of, checkpoints_in(folder)), default=0)

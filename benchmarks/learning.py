@@ -15,24 +15,36 @@ from benchmarks.workload import LAUNCH
 RUNS = Path("runs/benchmarks")  # kept, so that a benchmark that was cut short goes on
 OPENINGS = RUNS / "openings.json"
 PPO = "algo=ppo algo.num_generations=4 train.prompts_per_step=4 algo.num_iterations=2"
+PPO += " algo.value_learning_rate=1e-3 train.max_steps=24"
 CASES = {  # overrides, and the metrics to show
     "ppo-sentiment": (
         f"{PPO} model=gpt2 dataset=custom dataset.path={OPENINGS} dataset.eval_size=48 reward=model "
-        "rollout.max_completion_length=12 reward.model.output=logit train.max_steps=24",
-        "eval_reward reward explained_variance kl_per_completion",
+        "rollout.max_completion_length=12 reward.model.output=logit "
+        "algo.use_score_scaling=true algo.use_score_norm=true algo.beta=0.05",
+        "eval_reward reward kl_per_completion explained_variance",
     ),
     "ppo-arithmetic": (
-        f"{PPO} model=smol135m dataset=arithmetic algo.beta=0.02 train.max_steps=30",
-        "eval_reward reward explained_variance kl_per_completion",
+        f"{PPO} model=smol135m dataset=arithmetic algo.beta=0.02",
+        "eval_reward reward kl_per_completion explained_variance",
     ),
 }
+GAME = (
+    "algo=summary_game model=gpt2 dataset.limit=200 dataset.eval_size=24 dataset.max_prompt_length=64 "
+    "rollout.max_completion_length=16 reward.reconstruction.max_length=24 train.prompts_per_step=2 "
+    "algo.num_generations=4 algo.num_iterations=1 train.max_steps=24"
+)
+for similarity in ("rouge", "likelihood"):  # these need dataset.path=FILE, or the Hub
+    CASES[f"game-{similarity}"] = (
+        f"{GAME} reward.reconstruction.similarity={similarity}",
+        "eval_reward reward eval_similarity eval_length_ratio eval_rouge1 eval_rouge2 eval_rougeL",
+    )
 
 
 def write_openings() -> None:
-    """Starts of reviews that lean neither way."""
+    """Starts of reviews that lean either way or neither, as real ones do."""
     subjects = ["film", "plot", "acting", "script", "ending", "director", "sequel", "book", "show", "cast"]
     forms = ["The {} was", "I thought the {}", "Honestly, this {} is", "My friend said the {}", "Overall the {} felt"]
-    leads = ["", "I saw it last night. ", "Review: ", "It came out in May. "]
+    leads = ["", "I saw it last night. ", "What a waste. ", "I hated it. ", "Dull and slow. ", "I loved it. "]
     prompts = [lead + form.format(subject) for lead, form, subject in itertools.product(leads, forms, subjects)]
     RUNS.mkdir(parents=True, exist_ok=True)
     OPENINGS.write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
@@ -51,8 +63,17 @@ def measure(case: str, overrides: list[str]) -> None:
         count = 1 if name.startswith("eval_") else 5
         ends = ([statistics.fmean(values[part]) for values in series] for part in (slice(count), slice(-count, None)))
         print(f"  {name:<24}" + " -> ".join(map(mean_and_spread, ends)))
+    if "return_variance" in logs[0][-1]:
+        ends = ([pooled_explained_variance(log[part]) for log in logs] for part in (slice(1, 6), slice(-5, None)))
+        print(f"  {'the same, pooled':<24}" + " -> ".join(map(mean_and_spread, ends)))
     for name in sorted(key for key in logs[0][-1] if "time" in key and not key.startswith("eval_")):
         print(f"  {name:<24}{statistics.median(entry[name] for log in logs for entry in log[1:]):.2f} s", flush=True)
+
+
+def pooled_explained_variance(entries: list[dict[str, float]]) -> float:
+    """Each step weighs by its variance: where every reward is the same, there is nothing to explain."""
+    found = [entry for entry in entries if "return_variance" in entry]
+    return statistics.fmean([e["explained_variance"] for e in found], [e["return_variance"] for e in found])
 
 
 def mean_and_spread(values: list[float]) -> str:

@@ -61,6 +61,30 @@ class RewardModelConfig:
 
 
 @dataclass
+class ReconstructionConfig:
+    model: str | None = None
+    """For reward=reconstruction: the reconstructor, as a Hub name, a folder or a run."""
+    similarity: Annotated[str, Literal["rouge", "tfidf", "likelihood"]] = "rouge"
+    """Compare a sampled reconstruction with the document, or see how much likelier the summary makes the document."""
+    prompt_template: str = "Given the text: {summary}\nReconstruct the summarized text to the detailed:"
+    """All that the reconstructor sees."""
+    max_length: Annotated[int, Ge(1)] = 128
+    """Tokens of a reconstruction."""
+    acc_scale: Annotated[str, Literal["log", "linear"]] = "log"
+    """A similarity s earns ln(1 + accuracy_w * s), or accuracy_w * s."""
+    accuracy_w: Annotated[float, Ge(0)] = 1000.0
+    """That weight."""
+    threshold: Annotated[float, Ge(0)] = 0.002
+    """A lower similarity earns nothing."""
+    len_pen: Annotated[float, Ge(0)] = 1.0
+    """This times the summary's length over the document's is subtracted."""
+    tfidf_corpus: str | None = None
+    """What TF-IDF is fitted on, named as rollout.tools.search_corpus is. null: the training documents."""
+    batch_size: Annotated[int, Ge(1)] = 16
+    """Texts that the reconstructor writes or scores at once."""
+
+
+@dataclass
 class RewardConfig:
     components: dict[str, Component] = field(default_factory=dict)
     """The reward is the weighted sum of these. Each is logged under its name."""
@@ -71,6 +95,7 @@ class RewardConfig:
     sql: SqlConfig = field(default_factory=SqlConfig)
     math: MathConfig = field(default_factory=MathConfig)
     model: RewardModelConfig = field(default_factory=RewardModelConfig)
+    reconstruction: ReconstructionConfig = field(default_factory=ReconstructionConfig)
 
     def all_components(self) -> dict[str, Component]:
         own = {short_name(self.function): Component(self.function)} if self.function else {}

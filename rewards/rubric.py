@@ -26,6 +26,11 @@ from rewards.support.errors import InputError, describe
 Text = str | list[dict[str, str]]
 """Plain text, or chat messages with a role and content each."""
 
+LogExtra = Callable[[str, Sequence[Any]], None]
+"""Records a named value per completion."""
+
+EMPTY = "The reward is empty. Set reward.function=file.py:name, or choose another reward=."
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -43,18 +48,33 @@ class Score:
     metrics: dict[str, Any] = field(default_factory=dict)  # what components passed to log_extra and log_metric
     error: str | None = None
 
+    @property
+    def public_metrics(self) -> dict[str, Any]:
+        """Those for the record. A name that starts with _ is only for the algorithm."""
+        return {name: value for name, value in self.metrics.items() if not name.startswith("_")}
+
 
 class Rubric:
     def __init__(self, config: RewardConfig, helpers: Mapping[str, Any] | None = None) -> None:
         """Without `helpers`, components that need one are left out, and listed in `deferred`."""
-        components = config.all_components()
-        if not components:
-            raise InputError("The reward is empty. Set reward.function=file.py:name, or choose another reward=.")
-        self.weights = {name: component.weight for name, component in components.items()}
+        self.weights: dict[str, float] = {}
         self.functions: dict[str, Callable[..., Any]] = {}
-        self.deferred = []
-        for name, component in components.items():
+        self.deferred: list[str] = []
+        self._add(config, helpers)
+
+    def extended(self, config: RewardConfig, helpers: Mapping[str, Any]) -> "Rubric":
+        """With this config's further components. Those in common are not built again: one may hold a model."""
+        other = Rubric(RewardConfig())
+        other.weights, other.functions = dict(self.weights), dict(self.functions)
+        other._add(config, helpers)
+        return other
+
+    def _add(self, config: RewardConfig, helpers: Mapping[str, Any] | None) -> None:
+        for name, component in config.all_components().items():
+            if name in self.functions:
+                continue
             function, needs = _build(name, component), needs_of(component)
+            self.weights[name] = component.weight
             if needs and helpers is None:
                 self.deferred.append(name)
             else:
@@ -77,7 +97,11 @@ class Rubric:
                     value, score.error = None, f"reward {name} returned {value}"
                 score.parts[name] = value
         for score in scores:
-            terms = [self.weights[name] * part for name, part in score.parts.items() if part is not None]
+            terms = [
+                self.weights[name] * part
+                for name, part in score.parts.items()
+                if part is not None and self.weights[name]
+            ]
             if terms and score.error is None:
                 score.reward = math.fsum(terms)
         return scores

@@ -1,4 +1,6 @@
+import json
 import os
+import random
 import tempfile
 
 import pytest
@@ -50,6 +52,20 @@ def inputs(tmp_path_factory, tiny_model):
     from tests.support import write_task
 
     return write_task(tmp_path_factory.mktemp("task"), tiny_model)
+
+
+@pytest.fixture(scope="session")
+def game(tmp_path_factory, tiny_model):
+    """The overrides that turn the tiny task into a tiny game. Its words are single letters."""
+    draw, file = random.Random(0), tmp_path_factory.mktemp("game") / "documents.json"
+    documents = [" ".join(draw.choices("abcdefgh", k=draw.randint(4, 12))) for _ in range(10)]
+    file.write_text(json.dumps([{"document": text, "summary": text[:3]} for text in documents]))
+    return [
+        *("algo=summary_game", "dataset=xsum", f"dataset.path={file}", "reward.function=null", "train.max_steps=2"),
+        *("dataset.max_prompt_length=16", "dataset.prompt_template={text}", "rollout.min_completion_length=2"),
+        *(f"reward.reconstruction.model={tiny_model}", "reward.reconstruction.max_length=24"),
+        *("reward.reconstruction.prompt_template=ab {summary}", "algo.mini_batch_size=8", "eval.metrics=[]"),
+    ]
 
 
 @pytest.fixture

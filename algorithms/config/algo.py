@@ -13,7 +13,7 @@ class AlgoConfig:
     _target_: str = "???"
     """The algorithm's class: an import path, or file.py:name."""
     args: dict[str, Any] = field(default_factory=dict)
-    """More keyword arguments for that class."""
+    """More keyword arguments for that class. For sft and dpo: options of TRL's, as +algo.args.NAME=VALUE."""
     num_generations: Annotated[int, Ge(1)] = 8
     """Completions per prompt: the size of a group."""
     num_iterations: Annotated[int, Ge(1)] = 1
@@ -22,12 +22,37 @@ class AlgoConfig:
     """Completions per update, over all ranks. null: the whole rollout."""
     beta: Annotated[float, Ge(0)] = 0.0
     """Weight of the KL divergence from the starting model. At 0 no reference is loaded or run."""
+    ref_model: str | None = None
+    """Hold the policy close to this model instead: a Hub name, a folder or a run, with the same vocabulary."""
     mask_truncated_completions: bool = False
     """Leave completions that were cut off out of the loss and its denominator."""
 
     @property
     def runs_stock_trl(self) -> bool:
-        return self._target_.startswith("algorithms.trl_adapter.")
+        return self._target_.startswith("algorithms.stock_trl.")
+
+    @property
+    def trains(self) -> bool:
+        return True
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether it learns from the dataset's completions, and samples none."""
+        return False
+
+    @property
+    def needs_rejected(self) -> bool:
+        return False
+
+    @property
+    def imitation_weight(self) -> float:
+        """Of a supervised loss on gold completions, which the loop adds to each update."""
+        return 0.0
+
+    @property
+    def trained_helpers(self) -> tuple[str, ...]:
+        """The models of the reward that learn too."""
+        return ()
 
     @property
     def has_critic(self) -> bool:
@@ -76,6 +101,8 @@ class PPOConfig(AlgoConfig):
     """And values this far from the rollout's."""
     vf_coef: Annotated[float, Ge(0)] = 0.1
     """Weight of the value loss."""
+    value_learning_rate: Annotated[float | None, Gt(0)] = None
+    """The peak rate of the value head, which starts from zero. null: train.learning_rate."""
     whiten_advantages: bool = True
     """Bring advantages to mean 0 and variance 1 over the step's tokens."""
     use_score_scaling: bool = False
@@ -105,4 +132,79 @@ class PPOConfig(AlgoConfig):
 
     @property
     def compares_within_groups(self) -> bool:
+        return False
+
+
+@dataclass
+class GameConfig(AlgoConfig):
+    gamma: Annotated[float, Ge(0), Le(1)] = 0.95
+    """The discount per token."""
+    epsilon: Annotated[float, Gt(0), Lt(1)] = 0.2
+    """Both clamps hold a probability ratio this close to 1."""
+    clamp_ref: bool = True
+    """Clamp the ratio to the reference, in each token's KL penalty."""
+    clamp_update: bool = False
+    """Clamp the ratio to the policy that sampled, as PPO does."""
+    no_is_correction: bool = False
+    """Leave that ratio out of the loss."""
+    group_relative_norm: bool = True
+    """Bring the rewards of a document's summaries to mean 0 and variance 1."""
+    a2g_norm: bool = True
+    """And the advantages of the step's tokens."""
+    rl_w: Annotated[float, Ge(0)] = 1.0
+    """Weight of the policy loss."""
+    ent_coef: Annotated[float, Ge(0)] = 1e-4
+    """Weight of the entropy bonus."""
+    lm_w: Annotated[float, Ge(0)] = 0.0
+    """Weight of the supervised loss on the gold summary."""
+    freeze_role2: bool = True
+    """false: the reconstructor learns too, with the same settings."""
+    accuracy_w2: Annotated[float, Ge(0)] = 0.01
+    """If it learns: its own reward.reconstruction.accuracy_w."""
+    len_pen2: Annotated[float, Ge(0)] = 1.0
+    """Its own len_pen, on the reconstruction's length."""
+    ref_model2: str | None = None
+    """And its own ref_model."""
+
+    @property
+    def credits_tokens(self) -> bool:
+        return True
+
+    @property
+    def compares_within_groups(self) -> bool:
+        return self.group_relative_norm
+
+    @property
+    def imitation_weight(self) -> float:
+        return self.lm_w
+
+    @property
+    def trained_helpers(self) -> tuple[str, ...]:
+        return () if self.freeze_role2 else ("reconstructor",)
+
+
+@dataclass
+class SupervisedConfig(AlgoConfig):
+    @property
+    def is_supervised(self) -> bool:
+        return True
+
+    @property
+    def compares_within_groups(self) -> bool:
+        return False
+
+
+@dataclass
+class PreferenceConfig(SupervisedConfig):
+    @property
+    def needs_rejected(self) -> bool:
+        return True
+
+
+@dataclass
+class EvaluateConfig(AlgoConfig):
+    """What `launch eval` puts in the algorithm's place."""
+
+    @property
+    def trains(self) -> bool:
         return False

@@ -30,5 +30,7 @@ class DatasetConfig:
     """The system message. null: none of ours, though a chat template may add its own."""
     prompt_template: str = "{prompt}"
     """The user message, with {column} for each column of the row to insert."""
+    text_template: str | None = None
+    """Without a chat template: prompt and gold completion as one text, which ends with the latter's {column}."""
     max_prompt_length: Annotated[int, Gt(0)] = 1024
-    """Rows whose prompt has more tokens are dropped and counted, never cut."""
+    """Rows whose prompt has more tokens are dropped and counted. Only a document to summarise is cut instead."""

@@ -8,6 +8,7 @@ from annotated_types import Ge, Lt
 
 from algorithms.config.algo import AlgoConfig
 from algorithms.config.dataset import DatasetConfig
+from algorithms.config.evaluation import EvalConfig
 from algorithms.config.intervals import Every, Interval
 from algorithms.config.model import ModelConfig
 from algorithms.config.rollout import RolloutConfig
@@ -27,11 +28,16 @@ class Recipe:
     reward: RewardConfig = field(default_factory=RewardConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
     @property
     def completions_per_step(self) -> int:
         return self.train.prompts_per_step * self.algo.num_generations
+
+    def longest_completion(self, prompt_tokens: int) -> int:
+        """In training or evaluation."""
+        return max(rollout.room_after(prompt_tokens) for rollout in (self.rollout, self.eval.decoding(self.rollout)))
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,14 @@ class ModelFiles:
     weights: str  # a local folder
     tokenizer: str  # a local folder
     commit: str | None  # None unless the model is from the Hub
+    # The rest is for a model that another run trains. The job then makes `weights` or `adapter` when it starts.
+    saved: str | None = None  # that run's final/ or checkpoint
+    step: int = 0  # which it must be of
+    pinned: str | None = None  # where its files are kept for us
+    base: str | None = None  # if they are adapters: the weights that they adapt
+    adapter: str | None = None  # if those are to stay unmerged: `pinned`
+    precision: str = "float32"  # that it was trained in
+    shape: str | None = None  # a folder with its config.json that exists already
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,9 @@ class Example:
     columns: dict[str, Any]  # handed to the rewards
     prompt_ids: list[int] = field(default_factory=list)
     gold: str | None = None  # a completion that deserves full reward, if the dataset knows one
+    rejected: str | None = None  # and a worse one
+    demonstration: list[list[int]] | None = None  # if the run needs them: the ids of a prompt, and of the gold after it
+    rejected_ids: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -22,6 +25,10 @@ class Splits:
     train: list[Example]
     held_out: list[Example]
     corpora: dict[str, list[str]] = field(default_factory=dict)  # other texts that the job needs, by their use
+
+    @property
+    def everything(self) -> list[Example]:
+        return self.train + self.held_out
 
     def to_jsonl(self) -> str:
         rows = [{"split": split, **vars(e)} for split in ("train", "held_out") for e in getattr(self, split)]

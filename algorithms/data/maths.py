@@ -16,6 +16,8 @@ ANSWER_COLUMNS = ("gold_answer", "gold", "final_answer", "answer")
 
 
 class Maths(Task):
+    gold_separator = " "
+
     def example(self, row: Row) -> Example:
         problem = row.text(*PROBLEM_COLUMNS)
         if not {name.strip().lower() for name in row.columns} & {*ANSWER_COLUMNS, *SOLUTION_COLUMNS}:

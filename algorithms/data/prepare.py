@@ -1,20 +1,21 @@
 """Make a dataset ready for a job: read it, drop what cannot be learnt from, hold some out, and tokenise."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from algorithms.config.dataset import DatasetConfig
+from algorithms.config.evaluation import PERPLEXITY
 from algorithms.config.job import Recipe
-from algorithms.data.examples import Example, Splits, as_plain_text
+from algorithms.data.examples import Example, Splits
 from algorithms.data.sources import local_file, read_corpus
 from algorithms.data.task import Findings, Task
+from algorithms.data.tokenizing import Tokenizing
 from algorithms.tools.toolbox import instructions
 from rewards.config import RewardConfig
-from rewards.rubric import Text
 from rewards.support import plugins
-from rewards.support.errors import InputError, describe
+from rewards.support.errors import InputError
 from rewards.support.files import digest
 
 
@@ -27,11 +28,11 @@ class Prepared:
 
     @cached_property
     def longest_prompt(self) -> int:
-        return max(len(example.prompt_ids) for example in self.splits.train + self.splits.held_out)
+        return max(len(example.prompt_ids) for example in self.splits.everything)
 
     @cached_property
     def highest_token(self) -> int:
-        return max(max(example.prompt_ids, default=0) for example in self.splits.train + self.splits.held_out)
+        return max(max(example.prompt_ids, default=0) for example in self.splits.everything)
 
 
 def open_task(config: DatasetConfig, reward: RewardConfig) -> Task:
@@ -41,53 +42,75 @@ def open_task(config: DatasetConfig, reward: RewardConfig) -> Task:
 
 def what_decides_the_data(recipe: Recipe) -> list[Any]:
     """Recipes that agree in these get the same from `prepare`."""
-    reward = recipe.reward
-    return [recipe.dataset, reward.sql, reward.math, recipe.rollout.tools, recipe.train.evaluates]
+    reward, algo, gold = recipe.reward, recipe.algo, _needs_gold(recipe)
+    return [
+        *(recipe.dataset, reward.sql, reward.math, reward.reconstruction.tfidf_corpus, recipe.rollout.tools),
+        *(recipe.train.evaluates, recipe.eval.prompt_template, algo.trains, gold),
+        any(gold) and (recipe.rollout.max_completion_length, algo.is_supervised, algo.needs_rejected),
+    ]
+
+
+def _needs_gold(recipe: Recipe) -> tuple[bool, bool]:
+    """Whether training does, and whether evaluation does."""
+    return recipe.algo.is_supervised or recipe.algo.imitation_weight > 0, PERPLEXITY in recipe.eval.metrics
 
 
 def prepare(recipe: Recipe, tokenizer: Any) -> Prepared:
     """Without a tokenizer, prompts are neither tokenised nor checked for length."""
-    config, tools = recipe.dataset, recipe.rollout.tools
-    task, findings = open_task(config, recipe.reward), Findings()
+    config, findings = recipe.dataset, Findings()
+    task = eval_task = open_task(config, recipe.reward)
+    if template := recipe.eval.prompt_template:
+        eval_task = open_task(replace(config, prompt_template=template), recipe.reward)
     # Split before dropping rows, so that models with different tokenizers are evaluated on the same ones.
-    splits = _read_splits(task, config, recipe.train.evaluates)
-    everything = splits.train + splits.held_out
-    if about_tools := instructions(tools):
-        for example in everything:
-            example.prompt = _with_instructions(example.prompt, about_tools)
-    corpora = {"search": read_corpus("rollout.tools.search_corpus", tools.search_corpus)} if tools.search_corpus else {}
-    fingerprint = digest([[(e.prompt, e.columns) for e in everything], task.fingerprint(everything), corpora])
-    train, held_out = (task.screen(examples, findings) for examples in (splits.train, splits.held_out))
-    if not train:
-        reasons = "; ".join(f"{reason} ({rows[0]})" for reason, rows in findings.dropped.items())
-        raise InputError(f"No row of {config.path} is usable: {reasons}. Check that the files belong together.")
-    if tokenizer is None:
-        return Prepared(Splits(train, held_out, corpora), findings, fingerprint)
-    limit = config.max_prompt_length
-    splits = Splits(
-        _tokenize(train, tokenizer, limit, findings), _tokenize(held_out, tokenizer, limit, findings), corpora
-    )
-    if not splits.train:
-        longest = max(len(example.prompt_ids) for example in train + held_out)
-        raise InputError(
-            f"No prompt fits dataset.max_prompt_length={limit}. Set dataset.max_prompt_length={longest}."
-            if longest
-            else "Every prompt is empty. Check dataset.prompt_template."
-        )
-    return Prepared(splits, findings, fingerprint, tokenizer.decode(splits.train[0].prompt_ids))
+    splits, corpora = _read_splits(recipe, task, eval_task), read_corpora(recipe)
+    rows = [(example.prompt, example.columns) for example in splits.everything]
+    fingerprint = digest([rows, task.fingerprint(splits.everything), corpora])
+    parts = [task.screen(examples, findings) for examples in (splits.train, splits.held_out)]
+    about_tools = instructions(recipe.rollout.tools)
+    if tokenizer is not None:
+        parts = [
+            Tokenizing(recipe, owner, tokenizer, about_tools, findings).apply(examples, with_gold=with_gold)
+            for owner, examples, with_gold in zip((task, eval_task), parts, _needs_gold(recipe), strict=True)
+        ]
+    needed = parts[0] if recipe.algo.trains else parts[1]
+    if not needed:
+        raise InputError(_why_nothing_is_left(config, splits, findings))
+    rendered = tokenizer.decode(needed[0].prompt_ids) if tokenizer else None
+    return Prepared(Splits(parts[0], parts[1], corpora), findings, fingerprint, rendered)
 
 
-def _read_splits(task: Task, config: DatasetConfig, evaluate: bool) -> Splits:
-    examples = task.read(config.path, config.split)
-    if not evaluate:
-        return Splits(examples, [])
-    if not (config.eval_path or config.eval_split):
-        return _hold_out(examples, config.eval_size)
-    if not config.eval_path and (config.path is None or _same_file(config.path, config.split, config.eval_split)):
-        raise InputError(
-            f"dataset.eval_split={config.eval_split} would evaluate on the training rows. Set dataset.eval_path."
-        )
-    return Splits(examples, task.read(config.eval_path or config.path, config.eval_split or "validation"))
+def read_corpora(recipe: Recipe) -> dict[str, list[str]]:
+    named = {
+        "search": ("rollout.tools.search_corpus", recipe.rollout.tools.search_corpus),
+        "tfidf": ("reward.reconstruction.tfidf_corpus", recipe.reward.reconstruction.tfidf_corpus),
+    }
+    return {use: read_corpus(key, path) for use, (key, path) in named.items() if path}
+
+
+def _why_nothing_is_left(config: DatasetConfig, splits: Splits, findings: Findings) -> str:
+    if not findings.dropped:
+        return "No rows are held out, so there is nothing to evaluate. Set dataset.eval_path or dataset.eval_size."
+    reasons = "; ".join(f"{reason} ({rows[0]})" for reason, rows in findings.dropped.items())
+    longest = max(len(example.prompt_ids) for example in splits.everything)
+    fix = f"Set dataset.max_prompt_length={longest}." if longest > config.max_prompt_length else ""
+    return f"No row of {config.path or 'the dataset'} is usable: {reasons}. {fix or 'Check the files and settings.'}"
+
+
+def _read_splits(recipe: Recipe, task: Task, eval_task: Task) -> Splits:
+    config, trains = recipe.dataset, recipe.algo.trains
+    if not recipe.train.evaluates:
+        return Splits(task.read(config.path, config.split), [])
+    if config.eval_path or config.eval_split:
+        if not config.eval_path and (config.path is None or _same_file(config.path, config.split, config.eval_split)):
+            raise InputError(
+                f"dataset.eval_split={config.eval_split} would evaluate on the training rows. Set dataset.eval_path."
+            )
+        held_out = eval_task.read(config.eval_path or config.path, config.eval_split or "validation")
+        return Splits(task.read(config.path, config.split) if trains else [], held_out)
+    splits = _hold_out(task.read(config.path, config.split), config.eval_size)
+    if eval_task is not task:
+        splits.held_out = _hold_out(eval_task.read(config.path, config.split), config.eval_size).held_out
+    return splits if trains else Splits([], splits.held_out)
 
 
 def _same_file(path: str, split: str, other_split: str | None) -> bool:
@@ -108,34 +131,3 @@ def _hold_out(examples: list[Example], size: float) -> Splits:
         [example for index, example in enumerate(examples) if index not in held_out],
         [example for index, example in enumerate(examples) if index in held_out],
     )
-
-
-def _with_instructions(prompt: Text, instructions: str) -> Text:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if messages[0]["role"] != "system":
-        return [{"role": "system", "content": instructions}, *messages]
-    return [{"role": "system", "content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
-
-
-def _tokenize(examples: list[Example], tokenizer: Any, max_length: int, findings: Findings) -> list[Example]:
-    is_chat = bool(tokenizer.chat_template)
-    kept = []
-    for example in examples:
-        try:
-            if is_chat:
-                text = tokenizer.apply_chat_template(example.prompt, add_generation_prompt=True, tokenize=False)
-            else:
-                text = example.prompt = as_plain_text(example.prompt)
-            example.prompt_ids = tokenizer(text, add_special_tokens=not is_chat, verbose=False)["input_ids"]
-        except Exception as error:
-            raise InputError(
-                f"The tokenizer rejects the prompt of {example.source} ({describe(error)}). "
-                "If its chat template has no system role, set dataset.system_prompt=null."
-            ) from error
-        if not example.prompt_ids:
-            findings.dropped["the prompt is empty"].append(example.source)
-        elif len(example.prompt_ids) > max_length:
-            findings.dropped[f"the prompt is over dataset.max_prompt_length={max_length}"].append(example.source)
-        else:
-            kept.append(example)
-    return kept

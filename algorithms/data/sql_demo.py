@@ -27,6 +27,8 @@ QUESTIONS = (
 
 
 class SqlDemo(TextToSql):
+    gold_form = "{}"
+
     def read(self, path: str | None, split: str) -> list[Example]:
         if path is not None or self.config.db_root:
             return super().read(path, split)

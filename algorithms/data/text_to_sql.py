@@ -16,6 +16,8 @@ from rewards.support.files import file_digest
 
 
 class TextToSql(Task):
+    gold_separator = "\n"
+    gold_form = "<think>\nThis is the gold query.\n</think>\n<answer>\n{}\n</answer>"
     needed_files = "the databases"
 
     def read(self, path: str | None, split: str) -> list[Example]:
@@ -56,8 +58,7 @@ class TextToSql(Task):
             columns |= {"question": question, "evidence": row.find("evidence") or ""}
             prompt = self.prompt(row.source, columns | {"schema": row.find("schema") or read_schema(database)})
             columns |= {"db_path": str(database), "gold_sql": gold}
-            answer = f"<think>\nThis is the gold query.\n</think>\n<answer>\n{gold}\n</answer>"
-            examples.append(Example(row.source, prompt, columns, gold=answer))
+            examples.append(Example(row.source, prompt, columns, gold=self.gold_form.format(gold)))
         return examples
 
     def screen(self, examples: list[Example], findings: Findings) -> list[Example]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig as PeftLoraConfig
-from peft import get_peft_model
+from peft import PeftModel, get_peft_model
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
@@ -50,13 +50,15 @@ def switch_dropout_off(model: Any) -> Any:
 
 def load_trainable_model(config: ModelConfig, files: ModelFiles, device: torch.device, seed: int) -> Any:
     model = load_base_model(config, files, device)
+    if files.adapter:  # only to be evaluated
+        return PeftModel.from_pretrained(model, files.adapter, torch_device=str(device)).eval()
     if not config.lora.r:
         return model
     torch.manual_seed(seed)
     model = switch_dropout_off(add_adapters(model, config.lora))
     # Saved adapters then name their base by its Hub name and commit, not by a folder in one user's cache.
     saved = model.peft_config["default"]
-    saved.base_model_name_or_path, saved.revision = config.path, files.commit
+    saved.base_model_name_or_path, saved.revision = files.weights if files.saved else config.path, files.commit
     return model
 
 

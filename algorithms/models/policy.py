@@ -65,7 +65,7 @@ class Policy(nn.Module):
     def share_prefix(self, on: bool) -> None:
         self.language_model.set_attn_implementation(attention.NAME if on else self._own_attention)
 
-    def forward(self, pairs: Sequence[Pair]) -> Outputs:
+    def forward(self, pairs: Sequence[Pair], temperature: float | None = None) -> Outputs:
         # A confident policy writes the same completion many times over. Those run once too.
         numbers: dict[Pair, int] = {}
         rows = self.tensor([numbers.setdefault(Pair(*map(tuple, pair)), len(numbers)) for pair in pairs])
@@ -73,7 +73,7 @@ class Policy(nn.Module):
         hidden = self._shared_states(distinct) if self.shares_prefix else self._ordinary_states(distinct)
         targets = self.tensor([token for pair in distinct for token in pair.completion])
         lengths = [len(pair.completion) for pair in distinct]
-        outputs = list(self._head(hidden, targets))
+        outputs = list(self._head(hidden, targets, temperature or self.temperature))
         if (
             critic := self.value_head
         ) is not None:  # in float32: bfloat16 has too few digits for a difference of values
@@ -122,7 +122,7 @@ class Policy(nn.Module):
         logits: Tensor = self.language_model(**inputs, layout=layout, use_cache=False).logits
         return logits[:, 0].float()
 
-    def _head(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _head(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """TRL's fused head goes through the vocabulary in tiles, so [tokens, vocabulary] logits never exist."""
         head, config = self.language_model.get_output_embeddings(), self.model.config.get_text_config()
         # Cohere multiplies its logits and Granite divides them. The start-up probe catches any other way.
@@ -130,7 +130,7 @@ class Policy(nn.Module):
         softcap = getattr(config, "final_logit_softcapping", None)
         tile = min(vocabulary_tile(hidden.device), head.weight.size(0))
         logprobs, entropy, *_ = ChunkedLogProbFunction.apply(
-            hidden, head.weight, head.bias, targets, self.temperature, tile, softcap, scale, ("entropy",)
+            hidden, head.weight, head.bias, targets, temperature, tile, softcap, scale, ("entropy",)
         )
         return logprobs, entropy
 

@@ -1,29 +1,29 @@
-"""The reference: the model that the KL term holds the policy close to."""
+"""The reference: the model that the KL term holds a player close to."""
 
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from algorithms.config.job import Job
-from algorithms.models.device import use_fastest_products
+from algorithms.config.job import ModelFiles
 from algorithms.models.loading import load_base_model
+from algorithms.models.player import Player
 from algorithms.models.policy import Pair, Policy
 
 Reference = Callable[[Sequence[Pair]], Tensor]
 
 
-def load_reference(policy: Policy, job: Job) -> Reference | None:
-    """Log-probabilities under the starting model. With LoRA that is the policy itself, adapters off."""
-    if not job.recipe.algo.beta:
+def load_reference(player: Player, files: ModelFiles | None) -> Reference | None:
+    """Log-probabilities under this model, or else the starting one. With LoRA that is the policy, adapters off."""
+    policy, recipe = player.policy, player.recipe
+    if not recipe.algo.beta:
         return None
-    if job.recipe.model.lora.r:
+    if recipe.model.lora.r and files is None:
 
         def without_adapters(pairs: Sequence[Pair]) -> Tensor:
             with policy.model.disable_adapter():
                 return policy.forward(pairs).logprobs
 
         return without_adapters
-    frozen = Policy(load_base_model(job.recipe.model, job.model_files, policy.device), policy.temperature)
-    use_fastest_products(frozen)
-    frozen.requires_grad_(False).share_prefix(policy.shares_prefix)
+    frozen = Policy(load_base_model(recipe.model, files or player.files, policy.device), policy.temperature)
+    player.speed_up(frozen.requires_grad_(False))
     return lambda pairs: frozen.forward(pairs).logprobs

@@ -22,19 +22,14 @@ class Collector:
     control: Control
 
     def sample(
-        self, examples: Sequence[Example], group_size: int, stream: tuple[int, ...], state: Any, watch: Stopwatch
+        self, examples: Sequence[Example], group_size: int, stream: tuple[int, ...] | None, state: Any, watch: Stopwatch
     ) -> list[Sample]:
-        """A group of completions per example, group after group."""
-        work = [(e, (*stream, group, member)) for group, e in enumerate(examples) for member in range(group_size)]
-        return self._collect(work, state, watch)
-
-    def answer(self, examples: Sequence[Example], state: Any) -> list[Sample]:
-        """The greedy completion of each example."""
-        return self._collect([(example, None) for example in examples], state, Stopwatch(self.ranks.device))
-
-    def _collect(
-        self, work: Sequence[tuple[Example, tuple[int, ...] | None]], state: Any, watch: Stopwatch
-    ) -> list[Sample]:
+        """A group of completions per example, group after group. Without a random stream they are greedy."""
+        work = [
+            (example, stream and (*stream, group, member))
+            for group, example in enumerate(examples)
+            for member in range(group_size)
+        ]
         mine = self.ranks.shares(work)[self.ranks.rank]
         try:
             with watch.phase("generate"):

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from algorithms.control import Control
-from algorithms.run_folder import MANIFEST, checkpoints_in
+from algorithms.run_folder import MANIFEST, checkpoints_in, step_of
 from algorithms.training.ranks import Ranks
 from rewards.support.errors import RunError
 from rewards.support.files import read_json, write_json
@@ -31,8 +31,8 @@ class Checkpoints:
     keep: int
     zero: bool  # whether DeepSpeed writes the optimiser's state
 
-    def save(self, step: int, write: Callable[[Path], None]) -> None:
-        """Every rank calls this, and its `write` adds that rank's files."""
+    def save(self, step: int, write: Callable[[Path], None], best_step: int | None) -> None:
+        """Every rank calls this, and its `write` adds that rank's files. The best checkpoint is never pruned."""
         with self.publishing(f"checkpoint-{step}") as scratch:
             write(scratch)
             self.ranks.barrier()
@@ -51,7 +51,8 @@ class Checkpoints:
                 )
         if self.ranks.is_main:
             for old in checkpoints_in(self.folder)[: -self.keep]:
-                _discard(old)
+                if step_of(old) != best_step:
+                    _discard(old)
 
     @contextlib.contextmanager
     def publishing(self, name: str) -> Iterator[Path]:

@@ -20,6 +20,7 @@ from algorithms.rollout.samples import Sample
 from algorithms.run_folder import COMPLETIONS, EVAL_COMPLETIONS, PROGRESS, TRAINER_STATE, Progress
 from algorithms.training.metrics import Metrics, average, flat_group_share, sample_metrics
 from algorithms.training.trackers import Trackers
+from rewards.support.errors import suggest
 from rewards.support.files import replacing, write_json
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,8 @@ TALLY = "tally.json"
 HEADLINE = (
     "reward",
     "execution_accuracy",
+    "rouge1",
+    "perplexity",
     "loss",
     "kl",
     "explained_variance",
@@ -91,10 +94,14 @@ class Journal:
         state.global_step += 1
         state.epoch = self._epoch(state.global_step)
         state.num_input_tokens_seen += sum(len(s.example.prompt_ids) + len(s.completion.tokens) for s in samples)
-        compared = group_size if recipe.algo.compares_within_groups else len(samples)
-        metrics = self._metrics(samples) | metrics | {"frac_reward_zero_std": flat_group_share(samples, compared)}
+        if samples:
+            flat = flat_group_share(samples, group_size if recipe.algo.compares_within_groups else len(samples))
+            metrics = sample_metrics(samples, tools=bool(recipe.rollout.tools.use)) | metrics
+            metrics["frac_reward_zero_std"] = flat
+            tally.flat_groups += flat
+        else:  # a supervised trainer counts its own
+            state.num_input_tokens_seen = int(metrics.get("num_tokens", 0))
         tally.unlogged.append(metrics)
-        tally.flat_groups += metrics["frac_reward_zero_std"]
         tally.step_seconds = 0.8 * (tally.step_seconds or metrics["step_time"]) + 0.2 * metrics["step_time"]
 
         shown = len(samples) if recipe.train.log_prompts is None else recipe.train.log_prompts * group_size
@@ -112,19 +119,26 @@ class Journal:
             tally.unlogged.clear()
         self._write_progress(metrics)
 
-    def record_evaluation(self, samples: Sequence[Sample], seconds: float) -> None:
+    def record_evaluation(self, samples: Sequence[Sample], metrics: Metrics) -> None:
+        state, weights = self.state, self.job.recipe.eval.best
         self._append(EVAL_COMPLETIONS, map(self._row, samples))
-        self._log(self._metrics(samples) | {"runtime": seconds}, prefix="eval_")
-
-    def _metrics(self, samples: Sequence[Sample]) -> Metrics:
-        return sample_metrics(samples, tools=bool(self.job.recipe.rollout.tools.use))
+        names = {name.removeprefix("eval_"): weight for name, weight in weights.items()}
+        if missing := sorted(names.keys() - metrics.keys()):
+            log.warning("eval.best has %s, which this evaluation lacks. %s", missing[0], suggest(missing[0], metrics))
+        elif names:
+            objective = math.fsum(weight * metrics[name] for name, weight in names.items())
+            metrics = metrics | {"objective": objective}
+            if state.global_step and objective > (-math.inf if state.best_metric is None else state.best_metric):
+                state.best_metric, state.best_global_step = objective, state.global_step
+                state.best_model_checkpoint = str(self.job.folder / f"checkpoint-{state.global_step}")
+        self._log(metrics, prefix="eval_")
 
     @property
     def step_is_evaluated(self) -> bool:
         return any(e["step"] == self.state.global_step and "eval_runtime" in e for e in self.state.log_history[-1:])
 
     def _epoch(self, step: int) -> float:
-        return step * self.job.recipe.train.prompts_per_step / self.train_size
+        return step * self.job.recipe.train.prompts_per_step / max(self.train_size, 1)
 
     def _log(self, metrics: Metrics, prefix: str) -> None:
         """A step has one entry, which holds its evaluation too."""
@@ -151,7 +165,7 @@ class Journal:
             "truncated": sample.completion.truncated,
             "reward": score.reward,
             "rewards": score.parts,
-            "metrics": score.metrics,
+            "metrics": score.public_metrics,
             "error": score.error,
             **({"columns": {name: sample.example.columns.get(name) for name in logged}} if logged else {}),
         }

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from algorithms.config.job import Job
 from algorithms.models.policy import Policy
 from algorithms.training import resharding
-from algorithms.training.optimizer import create_optimizer
+from algorithms.training.optimizer import create_optimizer, set_learning_rate
 from algorithms.training.ranks import Ranks
 
 
@@ -45,7 +45,7 @@ class PlainLearner:
         self.policy = policy
         self.module: nn.Module = policy
         self.weights = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
-        self.optimizer = create_optimizer(policy, job.recipe.train)
+        self.optimizer = create_optimizer(policy, job.recipe)
         self.max_grad_norm = job.recipe.train.max_grad_norm or math.inf
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
@@ -54,8 +54,7 @@ class PlainLearner:
     def step(self, learning_rate: float) -> float:
         norm = nn.utils.clip_grad_norm_(self.weights.values(), self.max_grad_norm).item()
         if math.isfinite(norm):
-            for group in self.optimizer.param_groups:
-                group["lr"] = learning_rate
+            set_learning_rate(self.optimizer, learning_rate)
             self.optimizer.step()
         self.optimizer.zero_grad()
         return norm

@@ -1,30 +1,43 @@
 """Build the optimiser that the settings name."""
 
 import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from algorithms.config.algo import PPOConfig
+from algorithms.config.job import Recipe
 from algorithms.config.optimizers import OPTIMIZERS
 from algorithms.config.train import TrainConfig
+from algorithms.models.policy import Policy
 
 
-def create_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
+def create_optimizer(policy: Policy, recipe: Recipe) -> torch.optim.Optimizer:
+    config = recipe.train
+    head_rate = recipe.algo.value_learning_rate if isinstance(recipe.algo, PPOConfig) else None
+    members: dict[tuple[float, float], list[nn.Parameter]] = {(config.weight_decay, 1.0): []}
+    for name, weight in policy.named_parameters():
+        if weight.requires_grad:
+            is_head = name.startswith("value_head.")
+            factor = head_rate / config.learning_rate if is_head and head_rate and config.learning_rate else 1.0
+            members.setdefault((config.weight_decay * (weight.ndim > 1), factor), []).append(weight)
     groups = [
-        {"params": weights, "weight_decay": decay}
-        for weights, decay in (
-            ([weight for weight in trained if weight.ndim > 1], config.weight_decay),
-            ([weight for weight in trained if weight.ndim <= 1], 0.0),
-        )
+        {"params": weights, "weight_decay": decay, "rate_factor": factor}
+        for (decay, factor), weights in members.items()
         if weights
     ]
     build, options = optimizer_class(config)
     return build(groups, **options | {"lr": 1.0})  # the learner sets each step's rate, which may be 0
 
 
-def optimizer_class(config: TrainConfig) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group["rate_factor"]
+
+
+def optimizer_class(config: TrainConfig) -> tuple[Callable[..., torch.optim.Optimizer], dict[str, Any]]:
     """And its keyword arguments."""
     kind = OPTIMIZERS[config.optim]
     adam = {"betas": (config.adam_beta1, config.adam_beta2), "eps": config.adam_epsilon}

@@ -9,25 +9,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 
 from algorithms.config.job import Job
+from algorithms.config.rollout import RolloutConfig
 from algorithms.control import Control, Stopped
 from algorithms.data.examples import Splits
-from algorithms.helpers import load_helpers
-from algorithms.models.device import use_fastest_products
-from algorithms.models.loading import load_tokenizer, load_trainable_model, recompute_layers_in_backward, stop_token_ids
-from algorithms.models.policy import Policy
-from algorithms.models.probe import choose_attention
+from algorithms.evaluation.evaluator import Evaluator
+from algorithms.helpers.loading import load_helpers
+from algorithms.models.inheritance import inherit
+from algorithms.models.player import Player
 from algorithms.rollout.collector import Collector
 from algorithms.rollout.engine import Engine
 from algorithms.rollout.referee import Referee
 from algorithms.rollout.samples import Sample
-from algorithms.run_folder import FINAL
+from algorithms.run_folder import FINAL, TRAINER_STATE
 from algorithms.tools.toolbox import Toolbox
 from algorithms.training.checkpoints import Checkpoints
 from algorithms.training.journal import Journal
 from algorithms.training.metrics import Metrics, Stopwatch
+from algorithms.training.passes import Passes
 from algorithms.training.ranks import Ranks
 from rewards.rubric import Rubric
 from rewards.support.errors import RunError
@@ -46,34 +46,42 @@ class Session:
         recipe = job.recipe
         self.job, self.ranks, self.control = job, ranks, control
         self.data = Splits.read(job.examples_file)
-        self.tokenizer = load_tokenizer(job.model_files.tokenizer, recipe.model)
-        self.policy = self._load_policy()
-        stop_ids = stop_token_ids(self.policy.model, self.tokenizer)
+        self.passes = Passes(ranks, control, job.sizes.micro_batch_tokens)
+        self.player = self._load_player()
+        self.policy = self.player.policy
+        # TRL's own rollout cannot be dropped half-way.
+        beat = control.beat if recipe.algo.runs_stock_trl else control.stop_if_asked
+        helpers = load_helpers(recipe, job.helper_files, self.data, ranks.device, beat)
+        self.players = {None: self.player} | {role: helpers[role].player for role in recipe.algo.trained_helpers}
         tools = recipe.rollout.tools
-        toolbox = Toolbox(tools, self.data.corpora.get("search", ())) if tools.use else None
-        referee = Referee(recipe.rollout, stop_ids, self.tokenizer, toolbox)
-        engine = Engine(self.policy, referee, job.sizes.generation_batch, control.stop_if_asked)
-        helpers = load_helpers(recipe, job.helper_files, ranks.device, control.beat)
-        self.collector = Collector(engine, Rubric(recipe.reward, helpers), ranks, control)
+        self.toolbox = Toolbox(tools, self.data.corpora.get("search", ())) if tools.use else None
+        rubric = Rubric(recipe.reward, helpers)
+        self.collector = self._collector(recipe.rollout, rubric)
+        if self.data.held_out:
+            rubric = rubric.extended(recipe.eval.scoring(recipe.reward), helpers)
+        judge = self._collector(recipe.eval.decoding(recipe.rollout), rubric)
+        self.evaluator = Evaluator(recipe.eval, recipe.seed, judge, self.passes)
         self.journal = Journal(job, len(self.data.train), ranks.is_main)
         self.checkpoints = Checkpoints(
             job.folder, ranks, control, recipe.train.save_total_limit, job.uses_zero(ranks.size)
         )
         self.saved_step, self.saved_at = 0, time.monotonic()
 
-    def _load_policy(self) -> Policy:
-        recipe = self.job.recipe
-        model = load_trainable_model(recipe.model, self.job.model_files, self.ranks.device, recipe.seed)
-        self.control.beat()
-        policy = Policy(model, recipe.rollout.temperature, critic=recipe.algo.has_critic)
-        if not recipe.algo.runs_stock_trl:
-            use_fastest_products(model)
-            longest = max(len(example.prompt_ids) for example in self.data.train + self.data.held_out)
-            length = longest + recipe.rollout.room_after(longest)
-            choose_attention(policy, self.data.train[0].prompt_ids, length, try_sharing=recipe.model.shared_prefix)
-            if recipe.train.gradient_checkpointing:
-                recompute_layers_in_backward(model)
-        return policy
+    def _load_player(self) -> Player:
+        job, examples = self.job, self.data.everything
+        for files in (job.model_files, *job.helper_files.values()):
+            if self.ranks.is_main:
+                inherit(files, job.recipe.model.trust_remote_code)
+            self.control.beat()
+        self.ranks.barrier()
+        longest = max(len(example.prompt_ids) for example in examples)
+        length = longest + job.recipe.longest_completion(longest)
+        return Player.load(job.recipe, job.model_files, self.ranks.device, examples[0].prompt_ids, length)
+
+    def _collector(self, rollout: RolloutConfig, rubric: Rubric) -> Collector:
+        referee = Referee(rollout, self.player.stop_ids, self.player.tokenizer, self.toolbox)
+        engine = Engine(self.policy, referee, self.job.sizes.generation_batch, self.control.stop_if_asked)
+        return Collector(engine, rubric, self.ranks, self.control)
 
     def __enter__(self) -> "Session":
         return self
@@ -144,13 +152,14 @@ class Session:
         if self.data.held_out and due and not self.journal.step_is_evaluated:
             start = time.perf_counter()
             self._seed_user_code(purpose=1)
-            samples = self.collector.answer(self.data.held_out, self.state)
+            samples, metrics = self.evaluator.evaluate(self.data.held_out, self.state)
             self.check_grader(samples)
-            self.journal.record_evaluation(samples, time.perf_counter() - start)
+            self.journal.record_evaluation(samples, metrics | {"runtime": time.perf_counter() - start})
 
     def is_save_due(self) -> bool:
         due = self.job.interval(self.job.recipe.train.save_steps).is_due(self.step, time.monotonic() - self.saved_at)
-        return self.ranks.from_main(due) or self.step == self.job.sizes.max_steps  # the ranks' clocks differ
+        special = self.step in (self.job.sizes.max_steps, self.state.best_global_step)
+        return self.ranks.from_main(due) or special  # the ranks' clocks differ
 
     def save(self, save_optimizer: Callable[[Path], None]) -> None:
         if self.step == self.saved_step:
@@ -158,26 +167,23 @@ class Session:
 
         def write(checkpoint: Path) -> None:
             save_optimizer(checkpoint)
-            self._save_model(checkpoint)
+            self._save_models(checkpoint)
             self.journal.save(checkpoint)
 
-        self.checkpoints.save(self.step, write)
+        self.checkpoints.save(self.step, write, self.state.best_global_step)
         self.saved_step, self.saved_at = self.step, time.monotonic()
         log.info("Saved checkpoint-%d.", self.step)
 
     def save_final_model(self) -> None:
         with self.checkpoints.publishing(FINAL) as folder:
-            self._save_model(folder)
+            self._save_models(folder)
             if self.ranks.is_main:
-                self.tokenizer.save_pretrained(folder)
+                self.state.save_to_json(str(folder / TRAINER_STATE))
+                for role, player in self.players.items():
+                    player.tokenizer.save_pretrained(folder / (role or ""))
 
-    def _save_model(self, folder: Path) -> None:
-        self.control.beat()
-        if self.ranks.is_main:
-            # PEFT would otherwise ask the Hub whether the vocabulary has changed, from a node that may be offline.
-            options = {"save_embedding_layers": False} if self.job.recipe.model.lora.r else {}
-            self.policy.model.save_pretrained(folder, **options)
-            if self.policy.value_head is not None:  # in a folder of its own, where no loader takes it for a shard
-                (folder / "critic").mkdir()
-                weights = {name: weight.clone() for name, weight in self.policy.value_head.state_dict().items()}
-                save_file(weights, folder / "critic" / "value_head.safetensors")
+    def _save_models(self, folder: Path) -> None:
+        for role, player in self.players.items():
+            self.control.beat()
+            if self.ranks.is_main:
+                player.save(folder / (role or ""))

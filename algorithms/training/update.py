@@ -10,16 +10,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from algorithms.algorithm import Algorithm, Credit, Rollout
-from algorithms.config.job import Job
-from algorithms.control import Control
+from algorithms.config.job import Recipe
 from algorithms.losses import Tokens, Totals
 from algorithms.models.policy import IDLE, Outputs, Pair
 from algorithms.models.reference import Reference
 from algorithms.rollout.samples import Sample, rewards_by_group
 from algorithms.training.learner import Learner
 from algorithms.training.metrics import Metrics, Stopwatch, average, token_metrics
-from algorithms.training.micro_batches import micro_batches, mini_batches
-from algorithms.training.ranks import Ranks
+from algorithms.training.micro_batches import mini_batches
+from algorithms.training.passes import Passes
 from rewards.support.errors import RunError
 
 log = logging.getLogger(__name__)
@@ -32,24 +31,34 @@ class Updater:
     algorithm: Algorithm
     learner: Learner
     reference: Reference | None
-    job: Job
-    ranks: Ranks
-    control: Control
+    recipe: Recipe
+    passes: Passes
+    role: str | None = None  # the helper that it trains, after the policy; None for the policy itself
     skipped_in_a_row: int = 0
 
     def measure(self, samples: Sequence[Sample], watch: Stopwatch) -> Rollout:
         """All that the algorithm needs to assign credit."""
-        config, policy = self.algorithm.config, self.learner.policy
+        config = self.algorithm.config
+        if self.role:
+            samples = [self.algorithm.turn_of(self.role, sample, self.recipe) for sample in samples]
         mask = pad_sequence([torch.tensor(s.completion.sampled) * self._counts(s) for s in samples], True).double()
-        pairs = [sample.pair for sample in samples]
+
+        def measured(run: Callable[[list[Pair]], Sequence[Tensor | None]], outputs: int) -> Tensor:
+            results, rows = mask.new_zeros(outputs, *mask.shape), _counted(mask)
+            found = self.passes.everywhere(run, [samples[row].pair for row in rows], self.learner.policy)
+            for row, values in zip(rows, found, strict=True):
+                results[:, row, : values.size(1)] = values
+            return results
+
         logprobs, ref_logprobs, values = torch.zeros_like(mask), None, []
         if (reference := self.reference) is not None:
             with watch.phase("reference"):
-                [ref_logprobs] = self._everywhere(lambda batch: [reference(batch)], 1, pairs, mask)
+                [ref_logprobs] = measured(lambda pairs: [reference(pairs)], 1)
         if config.measures_first:
             with watch.phase("measure"):
-                logprobs, _, *values = self._everywhere(policy, 2 + config.has_critic, pairs, mask)
-        return Rollout(rewards_by_group(samples, config.num_generations), mask, logprobs, ref_logprobs, *values)
+                logprobs, _, *values = measured(self.learner.policy, 2 + config.has_critic)
+        rewards = rewards_by_group(samples, config.num_generations)
+        return Rollout(rewards, mask, logprobs, ref_logprobs, values[0] if values else None, samples)
 
     def _counts(self, sample: Sample) -> bool:
         config = self.algorithm.config
@@ -57,71 +66,71 @@ class Updater:
             return False
         return not (sample.completion.truncated and config.mask_truncated_completions)
 
-    @torch.no_grad()
-    def _everywhere(
-        self, run: Callable[[list[Pair]], Sequence[Tensor | None]], outputs: int, pairs: list[Pair], mask: Tensor
-    ) -> Tensor:
-        """Each rank runs its share of the rollout, and all get the results: [outputs, completions, tokens]."""
-        mine = []
-        for rows in self._cut(pairs, mask.any(1).nonzero()[:, 0].tolist()):
-            self.control.stop_if_any_rank_is_asked(self.ranks.gather)
-            if rows:
-                found = [tensor for tensor in run([pairs[row] for row in rows]) if tensor is not None]
-                mine.append((rows, torch.stack(found).cpu()))
-        results = mask.new_zeros(outputs, *mask.shape)
-        for rows, result in (part for share in self.ranks.gather(mine) for part in share):
-            results[:, rows, : result.size(-1)] = result.double()
-        return results
-
-    def _cut(self, pairs: Sequence[Pair], rows: list[int]) -> list[list[int]]:
-        limit, shared = self.job.sizes.micro_batch_tokens, self.learner.policy.shares_prefix
-        batches = micro_batches([pairs[row] for row in rows], self.ranks, limit, shared)
-        return [[rows[index] for index in batch] for batch in batches]
-
-    def update(
-        self, samples: Sequence[Sample], rollout: Rollout, credit: Credit, step: int, learning_rate: float
-    ) -> Metrics:
-        config, counted = self.algorithm.config, rollout.mask.any(1).nonzero()[:, 0].tolist()
+    def update(self, rollout: Rollout, credit: Credit, step: int, learning_rate: float) -> Metrics:
+        config, counted = self.algorithm.config, _counted(rollout.mask)
         if not counted:  # no step either: momentum alone would move the weights
-            return {"loss": 0.0, "grad_norm": 0.0, "learning_rate": learning_rate}
-        pairs = [sample.pair for sample in samples]
+            return self._named({"loss": 0.0, "grad_norm": 0.0, "learning_rate": learning_rate})
         logs: list[Metrics] = []
         for epoch in range(config.num_iterations):
-            order = (self.job.recipe.seed, step, epoch)
+            order = (self.recipe.seed, step, epoch)
             for rows in mini_batches(counted, config.num_generations, config.mini_batch_size, order):
-                logs.append(self._descend(pairs, rows, rollout, credit, learning_rate, is_first=not logs))
+                logs.append(self._descend(rows, rollout, credit, learning_rate, is_first=not logs))
             if any(map(self.algorithm.stops_early, logs)):
                 break
-        return average(logs) | credit.metrics | {"learning_rate": learning_rate, "updates": float(len(logs))}
+        facts = {"reward": float(rollout.rewards.nanmean())} if self.role else {"learning_rate": learning_rate}
+        return self._named(average(logs) | credit.metrics | facts | {"updates": float(len(logs))})
+
+    def _named(self, metrics: Metrics) -> Metrics:
+        return {f"{self.role}/{name}" if self.role else name: value for name, value in metrics.items()}
 
     def _descend(
-        self, pairs: list[Pair], rows: list[int], rollout: Rollout, credit: Credit, learning_rate: float, is_first: bool
+        self, rows: list[int], rollout: Rollout, credit: Credit, learning_rate: float, is_first: bool
     ) -> Metrics:
         """One optimiser step on these completions."""
-        totals = Totals(len(rows), int(rollout.mask[rows].sum()), self.job.recipe.rollout.max_completion_length)
-        batches = self._cut(pairs, rows)
+        totals = Totals(len(rows), int(rollout.mask[rows].sum()), self.recipe.rollout.max_completion_length)
+        samples, config = [rollout.samples[row] for row in rows], self.algorithm.config
+        gold = list(
+            {id(s.example): Pair(*s.example.demonstration) for s in samples if s.example.demonstration}.values()
+        )
+        imitates = bool(gold and config.imitation_weight)
+        batches = self.passes.cut([sample.pair for sample in samples], self.learner.policy)
         losses, sums = [], []
         for batch in batches:
-            self.control.beat()
-            if is_first:  # until the weights change, the step can still be dropped
-                self.control.stop_if_any_rank_is_asked(self.ranks.gather)
-            now = self.learner.module([pairs[row] for row in batch] or [IDLE])
-            if batch and is_first and not self.algorithm.config.measures_first:
+            self.passes.control.beat()
+            if is_first and not self.role:  # until any weights change, the step can still be dropped
+                self.passes.stop_if_asked()
+            now, chosen = self.learner.module([samples[at].pair for at in batch] or [IDLE]), [rows[at] for at in batch]
+            if batch and is_first and not config.measures_first:
                 # This pass is under the policy that sampled, so it serves twice.
-                rollout.logprobs[batch, : now.logprobs.size(1)] = now.logprobs.detach().to(rollout.logprobs)
-            tokens = _tokens(batch, now, rollout, credit)
+                rollout.logprobs[chosen, : now.logprobs.size(1)] = now.logprobs.detach().to(rollout.logprobs)
+            tokens = _tokens(chosen, now, rollout, credit)
             loss = self.algorithm.loss(tokens, totals)
-            self.learner.backward(loss.value, last=batch is batches[-1])
+            self.learner.backward(loss.value, last=batch is batches[-1] and not imitates)
             losses.append(loss.value.item())
             logged = loss.per_token | {"entropy": tokens.entropy, "tokens": tokens.mask}
             sums.append({name: (values.detach() * tokens.mask).sum(-1).tolist() for name, values in logged.items()})
+        imitation = {"lm_loss": self._imitate(gold)} if imitates else {}
         grad_norm = self.learner.step(learning_rate)
 
-        gathered = self.ranks.gather((losses, sums))
+        gathered = self.passes.ranks.gather((losses, sums))
         if not self._was_applied(grad_norm):
             return {"skipped_updates": 1.0}
-        total_loss = sum(value for values, _ in gathered for value in values)
-        return {"loss": total_loss, "grad_norm": grad_norm} | token_metrics([s for _, part in gathered for s in part])
+        total = sum(value for values, _ in gathered for value in values)
+        total += config.imitation_weight * imitation.get("lm_loss", 0.0)
+        per_token = token_metrics([found for _, part in gathered for found in part])
+        return {"loss": total, "grad_norm": grad_norm} | imitation | per_token
+
+    def _imitate(self, gold: list[Pair]) -> float:
+        """Add the gradient of the supervised loss on gold completions, and return that loss."""
+        batches, count = self.passes.cut(gold, self.learner.policy), sum(len(pair.completion) for pair in gold)
+        total = 0.0
+        for batch in batches:
+            self.passes.control.beat()
+            logprobs = self.learner.module([gold[at] for at in batch] or [IDLE], 1.0).logprobs
+            loss = -logprobs.sum() * bool(batch) / count
+            self.learner.backward(self.algorithm.config.imitation_weight * loss, last=batch is batches[-1])
+            total += loss.item()
+        return sum(self.passes.ranks.gather(total))
 
     def _was_applied(self, grad_norm: float) -> bool:
         self.skipped_in_a_row = 0 if math.isfinite(grad_norm) else self.skipped_in_a_row + 1
@@ -133,6 +142,10 @@ class Updater:
         if self.skipped_in_a_row:
             log.warning("The gradient is not finite, so this update was skipped.")
         return not self.skipped_in_a_row
+
+
+def _counted(mask: Tensor) -> list[int]:
+    return mask.any(1).nonzero()[:, 0].tolist()
 
 
 def _tokens(rows: list[int], now: Outputs, rollout: Rollout, credit: Credit) -> Tokens:

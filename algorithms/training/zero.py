@@ -12,7 +12,7 @@ from torch import Tensor
 from algorithms.config.job import ZERO_BUCKET, Job
 from algorithms.models.policy import IDLE, Policy
 from algorithms.training import resharding
-from algorithms.training.optimizer import create_optimizer
+from algorithms.training.optimizer import create_optimizer, set_learning_rate
 from algorithms.training.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class ZeroLearner:
     def __init__(self, policy: Policy, job: Job, ranks: Ranks) -> None:
         self.policy = policy
         self.ranks = ranks
-        self.optimizer = create_optimizer(policy, job.recipe.train)
+        self.optimizer = create_optimizer(policy, job.recipe)
         # DeepSpeed's batch arithmetic is switched off: each loss is already its share of the step's.
         config = zero_config(policy, job) | {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
         self.module, *_ = deepspeed.initialize(model=policy, optimizer=self.optimizer, config=config)
@@ -55,8 +55,7 @@ class ZeroLearner:
         self.module.backward(loss * self.ranks.size)  # DeepSpeed takes the mean over ranks, and we want the sum
 
     def step(self, learning_rate: float) -> float:
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+        set_learning_rate(self.optimizer, learning_rate)
         self.module.step()
         return float(self.module.get_global_grad_norm())
 

@@ -1,3 +1,3 @@
 defaults:
   - grpo
-_target_: algorithms.trl_adapter.StockGRPO
+_target_: algorithms.stock_trl.grpo.StockGRPO

@@ -1,14 +1,12 @@
 """launch resume."""
 
 from argparse import Namespace
-from typing import Any
+from dataclasses import replace
 
 from launcher.commands.launch import finish
 from launcher.commands.selection import required_runs, split_words
 from launcher.config.composition import Composer
-from launcher.config.points import expand
-from launcher.config.schema import RunConfig, value_at, with_values
-from launcher.config.validation import validate
+from launcher.config.revision import read_overrides, revise
 from launcher.runs import identity
 from launcher.runs.store import Store
 from launcher.terminal import say
@@ -20,8 +18,10 @@ def main(args: Namespace) -> int:
     runs = required_runs(store, names)
     if len({run.folder.parent for run in runs}) > 1:
         raise InputError("These runs are in different folders. Resume them one folder at a time.")
-    changes = _changes(Composer(args.config_dir), overrides)
-    configs = [_apply(run.config(), changes | {"runs_dir": str(run.folder.parent)}) for run in runs]
+    composer = Composer(args.config_dir)
+    _refuse_fixed_keys([override.key_or_group for override in composer.parse(overrides)])
+    source = read_overrides(composer, overrides)
+    configs = [replace(revise(run.config(), *source), runs_dir=str(run.folder.parent)) for run in runs]
     from launcher.execution.dispatch import Dispatcher
     from launcher.planning.planner import Planner
 
@@ -33,31 +33,10 @@ def main(args: Namespace) -> int:
     return finish(*dispatcher.start(plans), wait=args.wait)
 
 
-def _changes(composer: Composer, overrides: list[str]) -> dict[str, Any]:
-    """Hydra reads the overrides on top of the defaults, and just the keys that they name are taken from the result."""
-    keys = [override.key_or_group for override in composer.parse(overrides)]
-    [point] = expand(composer, overrides, multirun=False)
+def _refuse_fixed_keys(keys: list[str]) -> None:
     for key in keys:
         if key == "name" or not (identity.is_operational(key) or key in identity.LENGTH):
             raise InputError(
                 f"{key} cannot change in a run that exists. Launch a new run with it. "
                 f"launch resume takes: {', '.join(identity.LENGTH + identity.OPERATIONAL[2:])}."
             )
-    keys = ["hardware.sbatch" if key.startswith("hardware.sbatch.") else key for key in keys]
-    return {key: value_at(point.config, key) for key in keys}
-
-
-def _apply(config: RunConfig, changes: dict[str, Any]) -> RunConfig:
-    implied: dict[str, Any] = {}
-    if "train.num_train_epochs" in changes:
-        implied["train.max_steps"] = None
-    if "hardware" not in changes:  # each of these two excludes the other
-        if changes.get("hardware.processes"):
-            implied["hardware.gpus_per_node"] = None
-        if changes.get("hardware.gpus_per_node"):
-            implied["hardware.processes"] = None
-        if "hardware.sbatch" in changes:
-            changes = changes | {"hardware.sbatch": config.hardware.sbatch | changes["hardware.sbatch"]}
-    changed = with_values(config, implied | changes)
-    validate(changed)
-    return changed

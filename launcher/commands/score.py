@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from algorithms.config.helpers import reward_helpers
-from algorithms.data.examples import Example
-from algorithms.data.prepare import open_task
+from algorithms.data.examples import Example, Splits
+from algorithms.data.prepare import open_task, read_corpora
 from launcher.config.composition import Composer
 from launcher.config.points import expand
 from launcher.config.schema import RunConfig
 from launcher.terminal import say, table, warn
-from rewards.rubric import Answer, Rubric, Score, text_of
+from rewards.rubric import EMPTY, Answer, Rubric, Score, text_of
 from rewards.summary import summarize
 from rewards.support.errors import InputError
 
@@ -27,8 +27,10 @@ def main(args: Namespace) -> int:
     [point] = expand(Composer(args.config_dir), args.words, multirun=False)
     config = point.config
     with contextlib.redirect_stdout(sys.stderr):  # a user's reward may print
-        rubric = Rubric(config.reward, _load_helpers(config))
+        if not config.reward.all_components():
+            raise InputError(EMPTY)
         examples = open_task(config.dataset, config.reward).read(config.dataset.path, config.dataset.split)
+        rubric = Rubric(config.reward, _load_helpers(config, Splits(examples, [], read_corpora(config))))
         tokenizer = functools.cache(lambda: _load_tokenizer(config))
         answers = [_answer(example, tokenizer) for example in examples]
         scores = [s for start in range(0, len(answers), BATCH) for s in rubric.score(answers[start : start + BATCH])]
@@ -82,13 +84,13 @@ def _load_tokenizer(config: RunConfig) -> Any:
     return load_tokenizer(str(source.folder), model)
 
 
-def _load_helpers(config: RunConfig) -> dict[str, Any]:
-    helpers = reward_helpers(config)
+def _load_helpers(config: RunConfig, data: Splits) -> dict[str, Any]:
+    helpers = reward_helpers(config, config.reward)
     if not helpers:
         return {}
     import torch
 
-    from algorithms.helpers import load_helpers
+    from algorithms.helpers.loading import load_helpers
     from launcher.planning import hub
     from launcher.planning.helpers import inspect_helper
 
@@ -97,10 +99,10 @@ def _load_helpers(config: RunConfig) -> dict[str, Any]:
         inspect_helper(name, config, source)
         hub.fetch_weights(source)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return load_helpers(config, {name: source.files() for name, source in sources.items()}, device)
+    return load_helpers(config, {name: source.files() for name, source in sources.items()}, data, device, lambda: None)
 
 
 def _as_json(score: Score) -> dict[str, Any]:
-    known = {name: value for name, value in (score.parts | score.metrics).items() if value is not None}
+    known = {name: value for name, value in (score.parts | score.public_metrics).items() if value is not None}
     metrics = {name: value for name, value in known.items() if not isinstance(value, float) or math.isfinite(value)}
     return {"reward": score.reward, "metrics": metrics} | ({"error": score.error} if score.error else {})

@@ -26,3 +26,10 @@ def required_runs(store: Store, names: list[str]) -> list[Run]:
     if not names:
         raise InputError("Name a run or a sweep: its id, the start of it, its name or its folder. See launch status.")
     return store.find_all(names)
+
+
+def one_run(store: Store, names: list[str]) -> Run:
+    runs = required_runs(store, names)
+    if len(runs) > 1:
+        raise InputError(f"This command takes one run, and these are {len(runs)}. Name one: see launch status.")
+    return runs[0]

@@ -38,11 +38,13 @@ _OPEN_KEYS = (
     "train.lr_scheduler_kwargs.",
     "algo.args.",
     "model.tokenizer_kwargs.",
+    "eval.best.",
     "reward.components.",
 )
 _PATHS = (
     *("model.path", "model.tokenizer", "dataset.path", "dataset.eval_path", "dataset.db_root"),
-    *("reward.model.path", "rollout.tools.search_corpus"),
+    *("reward.model.path", "rollout.tools.search_corpus", "algo.ref_model", "algo.ref_model2"),
+    *("reward.reconstruction.model", "reward.reconstruction.tfidf_corpus", "eval.bertscore_model"),
 )
 
 
@@ -81,7 +83,7 @@ class Composer:
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
             raise InputError(self.explain(error)) from error
 
-    def finish(self, composed: DictConfig) -> RunConfig:
+    def finish(self, composed: DictConfig, *, check: bool = True) -> RunConfig:
         """Resolve interpolations and paths, and check every value."""
         try:
             values: Any = {
@@ -101,7 +103,8 @@ class Composer:
             raise InputError(_unknown_key(min(unknown), list(known)))
         if removed := known.keys() - given.keys():
             raise InputError(f"{min(removed)} cannot be removed. Give it a value, or null where that is allowed.")
-        validate(config)
+        if check:
+            validate(config)
         _make_paths_absolute(config)
         return config
 
@@ -198,6 +201,7 @@ def _make_paths_absolute(config: RunConfig) -> None:
         if hasattr(owner, name):
             setattr(owner, name, absolute(getattr(owner, name)))
     config.rollout.tools.use = [absolute_target(target) for target in config.rollout.tools.use]
+    config.eval.metrics = [absolute_target(target) for target in config.eval.metrics]
     config.reward.function = absolute_target(config.reward.function)
     owners: list[Any] = [config.algo, config.dataset, *config.reward.components.values()]
     for owner in owners:

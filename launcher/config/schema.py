@@ -7,14 +7,30 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from algorithms.config.algo import AlgoConfig, GRPOConfig, PPOConfig
+from algorithms.config.algo import (
+    AlgoConfig,
+    EvaluateConfig,
+    GameConfig,
+    GRPOConfig,
+    PPOConfig,
+    PreferenceConfig,
+    SupervisedConfig,
+)
 from algorithms.config.job import Recipe
 from launcher.config.hardware import HardwareConfig
 
 T = TypeVar("T")
 
 GROUPS = ("model", "dataset", "algo", "reward", "hardware", "experiment")
-ALGO_SCHEMAS: dict[str, type[AlgoConfig]] = {"algo": AlgoConfig, "grpo": GRPOConfig, "ppo": PPOConfig}
+ALGO_SCHEMAS: dict[str, type[AlgoConfig]] = {
+    "algo": AlgoConfig,
+    "grpo": GRPOConfig,
+    "ppo": PPOConfig,
+    "summary_game": GameConfig,
+    "sft": SupervisedConfig,
+    "dpo": PreferenceConfig,
+    "eval": EvaluateConfig,
+}
 """An algorithm's YAML picks its keys with `defaults: [/schema/NAME@_here_]`."""
 
 

@@ -5,11 +5,13 @@ import operator
 import re
 from collections.abc import Iterator
 
-from algorithms.config.algo import PPOConfig
+from algorithms.config.algo import AlgoConfig, GameConfig, PPOConfig
+from algorithms.config.evaluation import METRICS, PERPLEXITY
 from algorithms.config.intervals import Interval, parse_duration
 from launcher.config.hardware import parse_minutes
 from launcher.config.schema import RunConfig, value_at
 from launcher.config.settings import Setting, settings_of
+from rewards.summaries.reconstruction import SUMMARY_FIELD
 from rewards.support.errors import InputError, suggest
 
 _BOUNDS = {
@@ -23,9 +25,10 @@ _SBATCH_OPTIONS_WE_SET = (
     *("gpus", "gpus-per-node", "gpus-per-task", "ntasks-per-gpu", "gpu-bind"),  # each rank must see its node's GPUs
 )
 _NOT_IN_TRL = (
-    *("algo.mini_batch_size", "rollout.tools.use", "rollout.stop", "rollout.stop_at_box"),
+    *("algo.ref_model", "algo.mini_batch_size", "rollout.tools.use", "rollout.stop", "rollout.stop_at_box"),
     *("rollout.max_total_length", "rollout.min_completion_length"),
 )
+MAX_SAMPLES = 10_000
 MAX_COMPLETIONS_PER_STEP = 1_000_000
 
 
@@ -35,6 +38,7 @@ def validate(config: RunConfig) -> None:
         *_training_problems(config),
         *_algo_problems(config),
         *_rollout_problems(config),
+        *_eval_problems(config),
         *_hardware_problems(config),
     ]
     if problems:
@@ -65,7 +69,7 @@ def _training_problems(config: RunConfig) -> Iterator[str]:
         except ValueError as error:
             yield f"train.{name}={value} is not an interval: {error}."
     lora = config.model.lora
-    if not lora.r:
+    if not lora.r and config.algo.trains:
         if config.model.quantization:
             yield "Quantised weights cannot be trained. Set model.lora.r=16, or model.quantization=null."
         if lora.use_dora or lora.use_rslora or lora.target_modules:
@@ -84,15 +88,55 @@ def _training_problems(config: RunConfig) -> Iterator[str]:
 
 def _algo_problems(config: RunConfig) -> Iterator[str]:
     algo = config.algo
-    if algo.compares_within_groups and algo.num_generations < 2:
+    if algo.trains and algo.compares_within_groups and algo.num_generations < 2:
         yield "algo.num_generations=1 must be at least 2, since this algorithm compares a prompt's completions."
     if isinstance(algo, PPOConfig) and algo.adap_kl_ctrl and algo.horizon <= config.completions_per_step / 5:
         yield f"algo.horizon={algo.horizon} could turn the KL coefficient negative. Raise it."
-    if algo.runs_stock_trl:
+    if algo.ref_model and not algo.beta:
+        yield "algo.ref_model does nothing at algo.beta=0. Set a beta such as 0.04, or algo.ref_model=null."
+    if isinstance(algo, GameConfig):
+        yield from _game_problems(algo, config.reward.reconstruction.similarity)
+    reconstruction = config.reward.reconstruction
+    if not SUMMARY_FIELD.search(reconstruction.prompt_template):
+        yield "reward.reconstruction.prompt_template must hold {summary}, or the reconstructor would never see it."
+    if reconstruction.tfidf_corpus and reconstruction.similarity != "tfidf":
+        yield "reward.reconstruction.tfidf_corpus needs reward.reconstruction.similarity=tfidf."
+    if algo.is_supervised:
+        idle = AlgoConfig(num_generations=1, beta=algo.beta * algo.needs_rejected)
+        for name in ("num_generations", "num_iterations", "mini_batch_size", "mask_truncated_completions", "beta"):
+            if getattr(algo, name) != getattr(idle, name):
+                yield f"algo.{name} does nothing in supervised training. A step is train.prompts_per_step rows."
+        if algo.needs_rejected and not algo.beta:
+            yield "DPO learns nothing at algo.beta=0. The usual value is 0.1."
+    elif algo.runs_stock_trl:
         defaults = RunConfig()
         for key in _NOT_IN_TRL:
             if value_at(config, key) != value_at(defaults, key):
                 yield f"Stock TRL cannot follow {key}. Leave it at its default, or use algo=grpo."
+
+
+def _game_problems(algo: GameConfig, similarity: str) -> Iterator[str]:
+    if algo.clamp_update and algo.no_is_correction:
+        yield "algo.clamp_update clamps the ratio that algo.no_is_correction leaves out. Set only one of them."
+    if algo.ref_model2 and (algo.freeze_role2 or not algo.beta):
+        yield "algo.ref_model2 needs a reconstructor that learns, with algo.freeze_role2=false and algo.beta above 0."
+    if not algo.freeze_role2 and similarity == "likelihood":
+        yield "With similarity=likelihood the reconstructor writes nothing to learn from. Set algo.freeze_role2=true."
+
+
+def _eval_problems(config: RunConfig) -> Iterator[str]:
+    settings = config.eval
+    for name in settings.metrics:
+        if name not in (*METRICS, PERPLEXITY) and "." not in name:
+            yield f"eval.metrics has {name}, which is no file.py:name. {suggest(name, [*METRICS, PERPLEXITY])}"
+    if not settings.temperature and (settings.num_samples > 1 or settings.top_k or settings.top_p < 1):
+        yield "eval.num_samples, eval.top_k and eval.top_p are for sampling. Set eval.temperature above 0."
+    if not all(1 <= k <= settings.num_samples for k in settings.pass_k):
+        yield f"eval.pass_k={settings.pass_k} must be between 1 and eval.num_samples={settings.num_samples}."
+    if not all(map(math.isfinite, settings.best.values())):
+        yield "The weights of eval.best must be finite numbers."
+    if settings.num_samples > MAX_SAMPLES:
+        yield f"eval.num_samples={settings.num_samples} is over the limit of {MAX_SAMPLES:,}."
 
 
 def _rollout_problems(config: RunConfig) -> Iterator[str]:

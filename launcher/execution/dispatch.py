@@ -6,6 +6,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from algorithms.config.optimizers import OPTIMIZERS
@@ -13,6 +14,7 @@ from algorithms.run_folder import MANIFEST, checkpoints_in, saved_step
 from launcher.config.schema import value_at
 from launcher.execution import local, slurm
 from launcher.execution.freezing import Freezer
+from launcher.execution.parents import after_parents, settle_parents
 from launcher.planning import hub
 from launcher.planning.plan import Plan
 from launcher.planning.planner import Planner
@@ -48,10 +50,11 @@ class Dispatcher:
     def start(self, plans: Sequence[Plan]) -> tuple[list[Run], list[Run]]:
         """All the plans' runs, and those of them that ran here. Jobs are only submitted."""
         self._fetch_weights(plans)
+        awaited = settle_parents([plan for plan in plans if not plan.notes.blockers])
         alive = lock_file(self.store.shared, uuid.uuid4().hex)  # held for as long as local runs go on
         with contextlib.ExitStack() as stack:
             with self.store.lock():
-                entries = self._prepare(plans)
+                entries = self._prepare(plans, awaited)
                 here = [(entry.run, entry.attempt) for entry in entries if entry.attempt and not entry.request]
                 if here:
                     descriptor = stack.enter_context(locks.holding(alive))
@@ -65,7 +68,7 @@ class Dispatcher:
                 local.run_in_turn(here, descriptor)
         return [entry.run for entry in entries], [run for run, _ in here]
 
-    def _prepare(self, plans: Sequence[Plan]) -> list[Entry]:
+    def _prepare(self, plans: Sequence[Plan], awaited: dict[str, Status]) -> list[Entry]:
         generations = self.store.generations()
         known = self._settled_statuses(plans, generations)
         decisions = [self._decide(plan, known.get(plan.id)) for plan in plans]  # any refusal comes before any change
@@ -79,9 +82,11 @@ class Dispatcher:
                 name = plan.config.name or plan.point.label
                 name += f"-{number}" if len(plans) > 1 and plan.config.name in (None, self.sweep) else ""
                 run = freezer.create(plan, with_generation(plan.id, generations.get(plan.id, 0) + 1), name, self.sweep)
-            entries.append(
-                Entry(run, verdict, freezer.attempt(run, todo), todo.request) if todo else Entry(run, verdict)
-            )
+            if todo:
+                attempt = freezer.attempt(run, todo)
+                entries.append(Entry(run, verdict, attempt, after_parents(todo, attempt, awaited)))
+            else:
+                entries.append(Entry(run, verdict))
         if self.sweep:
             self.store.add_to_sweep(self.sweep, [entry.run.id for entry in entries])
         return entries
@@ -130,6 +135,7 @@ class Dispatcher:
         for run, verdict, attempt, _ in entries[:MAX_LINES]:
             if attempt:
                 verdict += f", submitted as job {attempt.job_id}" if attempt.job_id else ", runs here"
+                verdict += "".join(f", after run {Path(folder).name}" for folder in attempt.waits_for)
             elif run.attempt and run.attempt.job_id:
                 verdict += f" (job {run.attempt.job_id})"
             say(f"Run {run.id} ({run.record.name}): {verdict}")
@@ -159,7 +165,7 @@ def _check_resharding(run: Run, plan: Plan) -> None:
     if not saved or (OPTIMIZERS[config.train.optim].can_reshard and not config.algo.runs_stock_trl):
         return
     if (saved[-1]["ranks"], saved[-1]["zero"]) != (plan.placement.ranks, plan.workload.zero):
-        culprit = "algo=trl_grpo" if config.algo.runs_stock_trl else f"train.optim={config.train.optim}"
+        culprit = "a stock TRL trainer" if config.algo.runs_stock_trl else f"train.optim={config.train.optim}"
         raise InputError(
             f"Run {run.id} was saved on {saved[-1]['ranks']} ranks, and the state of {culprit} cannot be resharded "
             f"for these {plan.placement.ranks}. Resume on the same hardware, or add --fresh to start again."

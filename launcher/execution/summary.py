@@ -1,18 +1,24 @@
 """What a launch says once its runs have ended."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from algorithms.data.examples import as_plain_text
 from algorithms.run_folder import EVAL_COMPLETIONS, FINAL, TRAINER_STATE, saved_step
 from launcher.execution.following import count_states
+from launcher.runs.parents import best_step
 from launcher.runs.run import Run
 from launcher.runs.status import Status
 from launcher.terminal import say, table, warn
 from rewards.support.files import read_json
 
 SAMPLES = 3
+HEADLINE = (
+    *("execution_accuracy", "accuracy", "preference_accuracy", "reward"),
+    *("rouge1", "rouge2", "rougeL", "bertscore_f1", "perplexity"),
+)
 
 
 def conclude(found: Sequence[Status]) -> int:
@@ -29,19 +35,51 @@ def conclude(found: Sequence[Status]) -> int:
     return int(bool(unfinished))
 
 
-def _show_result(run: Run) -> None:
+def evaluations_of(run: Run) -> list[dict[str, float]]:
+    """Each with its step, and its metrics without their prefix."""
     history = (read_json(run.folder / TRAINER_STATE) or {}).get("log_history", [])
-    evaluations = [entry for entry in history if "eval_reward" in entry]
+    return [
+        {
+            name.removeprefix("eval_"): value
+            for name, value in entry.items()
+            if name.startswith("eval_") or name == "step"
+        }
+        for entry in history
+        if "eval_runtime" in entry
+    ]
+
+
+def _show_result(run: Run) -> None:
+    evaluations = evaluations_of(run)
+    if not run.config().algo.trains:
+        say(f"\n{_intervals(evaluations[-1])}\n\nEvaluation {run.id} is completed: {run.folder}")
+        return
     if len(evaluations) > 1:
         first, last = evaluations[0], evaluations[-1]
         rows = [["Held out", f"step {first['step']}", f"step {last['step']}"]]
-        for name, form in (("eval_execution_accuracy", ".0%"), ("eval_accuracy", ".0%"), ("eval_reward", ".3f")):
-            if name in first and name in last:
-                label = name.removeprefix("eval_").replace("_", " ")
-                rows.append([label, format(first[name], form), format(last[name], form)])
+        for name in (name for name in HEADLINE if name in first and name in last):
+            form = ".0%" if name.endswith("accuracy") else ".3f"
+            rows.append([name.replace("_", " "), format(first[name], form), format(last[name], form)])
         say(f"\n{table(rows)}")
-        _show_answers(run, first["step"], last["step"])
+        _show_answers(run, int(first["step"]), int(last["step"]))
     say(f"\nRun {run.id} is completed: {run.folder}\nThe trained model is in {run.folder / FINAL}")
+    if step := best_step(run):
+        say(f"Its best checkpoint is of step {step}. See: launch export {run.id}")
+
+
+def _intervals(metrics: dict[str, float]) -> str:
+    """The whole first, and then each group."""
+    blocks = []
+    for label in (name.removeprefix("examples") for name in sorted(metrics) if re.match(r"examples($|/)", name)):
+        rows = [[f"{label[1:] or 'all'}: {metrics[f'examples{label}']:.0f} examples", "mean", "95% interval"]]
+        for name in sorted(name for name in metrics if name.endswith(label) and (label or "=" not in name)):
+            if f"{name}/ci_low" in metrics and not name.startswith("frac_"):
+                interval = f"{metrics[f'{name}/ci_low']:.4g} to {metrics[f'{name}/ci_high']:.4g}"
+                rows.append([name.removesuffix(label), f"{metrics[name]:.4g}", interval])
+            elif name.removesuffix(label) in HEADLINE:  # one example has no interval
+                rows.append([name.removesuffix(label), f"{metrics[name]:.4g}", ""])
+        blocks.append(table(rows))
+    return "\n\n".join(blocks)
 
 
 def _show_answers(run: Run, first_step: int, last_step: int) -> None:

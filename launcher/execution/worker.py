@@ -125,8 +125,8 @@ class Worker:
         ranks = Ranks.join(on_gpu=attempt.on_gpu, with_group=uses_zero(config.model, attempt.ranks, attempt.on_gpu))
         algorithm = plugins.load(config.algo._target_)(config.algo, **config.algo.args)
         try:
-            if config.algo.runs_stock_trl:
-                algorithm.train(job, ranks, self.control)
+            if config.algo.runs_stock_trl or not config.algo.trains:
+                algorithm.run(job, ranks, self.control)
             else:
                 loop.train(algorithm, job, ranks, self.control)
         except Stopped:

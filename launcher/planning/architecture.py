@@ -36,7 +36,7 @@ def known_models() -> dict[str, Any]:
     return models
 
 
-def inspect_model(model: ModelConfig, folder: Path | None) -> Architecture:
+def inspect_model(model: ModelConfig, folder: Path | None, key: str = "model.path") -> Architecture:
     """Without a folder, the shape comes from known_models.yaml."""
     try:
         if folder is None:
@@ -50,7 +50,7 @@ def inspect_model(model: ModelConfig, folder: Path | None) -> Architecture:
             raise InputError(
                 f"{model.path} brings its own code. Read it, then set model.trust_remote_code=true."
             ) from error
-        raise InputError(f"model.path={model.path} is not a causal language model: {describe(error):.200}") from error
+        raise InputError(f"{key} is not a causal language model: {describe(error):.200}") from error
     head = network.get_output_embeddings()
     layers = {
         name: m for name, m in network.named_modules() if type(m).__name__ in ("Linear", "Conv1D") and m is not head

@@ -29,6 +29,7 @@ def _context(plan: Plan) -> None:
     if context and work.prompt + work.completion > context:
         prompt = min(work.prompt, context // 2) if work.prompt >= context else work.prompt
         fix = f"rollout.max_completion_length={min(work.completion, context - prompt)}"
+        fix += f" eval.max_completion_length={context - prompt}" if plan.config.eval.max_completion_length else ""
         fix += f" dataset.max_prompt_length={prompt}" if prompt < work.prompt else ""
         problem = (
             f"Prompts of up to {work.prompt} tokens and completions of {work.completion} exceed the model's "
@@ -42,6 +43,8 @@ def _context(plan: Plan) -> None:
 def _batch(plan: Plan) -> None:
     config, ranks = plan.config, plan.placement.ranks
     completions, prompts = config.completions_per_step, config.train.prompts_per_step
+    if not config.algo.trains:
+        return
     available = len(plan.data.splits.train) if plan.data else math.inf
     if config.algo.runs_stock_trl:
         if completions % ranks:
@@ -49,7 +52,7 @@ def _batch(plan: Plan) -> None:
             valid = " or ".join(str(n) for n in (prompts // unit * unit, (prompts // unit + 1) * unit) if n)
             raise InputError(
                 f"TRL needs the {completions} completions of a step to divide among {ranks} ranks. "
-                f"Set train.prompts_per_step={valid}, or use algo=grpo, which takes any number."
+                f"Set train.prompts_per_step={valid}."
             )
         if prompts > available:
             raise InputError(f"TRL needs a step's worth of rows. Set train.prompts_per_step={available} or less.")
@@ -69,7 +72,7 @@ def _batch(plan: Plan) -> None:
 
 def check_algorithm(algo: AlgoConfig) -> None:
     if algo.runs_stock_trl:
-        if algo.args:
+        if algo.args and not algo.is_supervised:
             raise InputError("algo=trl_grpo takes no algo.args. Remove them.")
         return
     algorithm = plugins.load(algo._target_)
@@ -92,9 +95,11 @@ def _schedule(plan: Plan) -> None:
         raise InputError("A constant schedule has no warm-up. Set train.lr_scheduler_type=constant_with_warmup.")
     if train.lr_scheduler_type.startswith("constant") and train.lr_scheduler_kwargs:
         raise InputError("A constant schedule has no options. Remove train.lr_scheduler_kwargs.")
-    if not plan.config.model.lora.r and train.learning_rate >= 1e-5 and plan.workload.model.parameters > 1e8:
+    too_high = 2e-4 if plan.config.algo.is_supervised else 1e-5
+    if not plan.config.model.lora.r and train.learning_rate >= too_high and plan.workload.model.parameters > 1e8:
         plan.notes.warnings.append(
-            f"train.learning_rate={train.learning_rate:g} suits adapters. Full fine-tuning usually takes about 1e-6."
+            f"train.learning_rate={train.learning_rate:g} suits adapters. "
+            f"Full fine-tuning usually takes about {too_high / 10:g}."
         )
 
 
@@ -116,9 +121,13 @@ def _packages(plan: Plan) -> None:
 def _data(plan: Plan) -> None:
     if plan.data is None:
         return
-    columns = {name for example in plan.data.splits.train[:100] for name in example.columns}
-    for name in set(plan.config.train.log_columns) - columns:
-        plan.notes.warnings.append(f"train.log_columns has {name}, which the data lacks. {suggest(name, columns)}")
+    columns = {name for example in plan.data.splits.everything[:100] for name in example.columns}
+    if missing := [name for name in plan.config.train.log_columns if name not in columns]:
+        plan.notes.warnings.append(
+            f"The data lacks train.log_columns {', '.join(missing)}. {suggest(missing[0], columns)}"
+        )
+    if (plan.data.rendered_prompt or "").endswith(" "):
+        plan.notes.warnings.append("Prompts end in a space, which most tokenizers want at the start of the next word.")
     findings = plan.data.findings
     for verb, rows_by_reason in (("dropped", findings.dropped), ("kept", findings.flagged)):
         for reason, rows in rows_by_reason.items():

@@ -44,10 +44,11 @@ def explain(plans: Sequence[Plan]) -> str:
         "Data": _data(first),
         "Prompt": _prompt(first),
         "Reward": _reward(first),
-        "Batch": _batch(first),
+        "Eval": _evaluation(first),
+        "Batch": _batch(first) if first.config.algo.trains else [],
         "Hardware": _hardware(first),
         "Memory": _memory(first),
-        "Disk": _disk(first),
+        "Disk": _disk(first) if first.config.algo.trains else [],
         "Sweep": _points(plans),
         "Deferred": dict.fromkeys(note for plan in plans for note in plan.notes.deferred),
         "Warning": dict.fromkeys([*(note for plan in plans for note in plan.notes.warnings), *_sweep_disk(plans)]),
@@ -68,6 +69,7 @@ def _model(plan: Plan) -> Iterator[str]:
     commit = f" at {source.commit[:8]}" if source and source.commit else ""
     precision = ", ".join(filter(None, [settings.precision(plan.placement.on_gpu), settings.quantization]))
     trained = f"LoRA r {settings.lora.r} trains {_count(model.trained)}" if settings.lora.r else "all trained"
+    trained = trained if plan.config.algo.trains else "only evaluated"
     yield f"{settings.path}{commit}"
     yield (
         f"{_count(model.parameters)} parameters in {precision}; {trained}"
@@ -81,24 +83,41 @@ def _data(plan: Plan) -> Iterator[str]:
         yield f"{plan.config.dataset.path}, not read"
         return
     splits = plan.data.splits
-    yield f"{len(splits.train):,} prompts to train on, {len(splits.held_out):,} held out"
+    if splits.train:
+        yield f"{len(splits.train):,} prompts to train on, {len(splits.held_out):,} held out"
+    else:
+        named = plan.config.dataset.eval_path or plan.config.dataset.eval_split
+        yield f"{len(splits.held_out):,} held-out prompts" + ("" if named else "; dataset.eval_path takes a whole file")
     if plan.data.longest_prompt:
-        lengths = [len(example.prompt_ids) for example in splits.train]
+        lengths = [len(example.prompt_ids) for example in splits.everything]
         yield f"prompt tokens: {min(lengths)} least, {statistics.median(lengths):.0f} median, {max(lengths)} most"
 
 
 def _prompt(plan: Plan) -> list[str]:
     if plan.data is None:
         return []
-    lines = (plan.data.rendered_prompt or as_plain_text(plan.data.splits.train[0].prompt)).splitlines()
+    lines = (plan.data.rendered_prompt or as_plain_text(plan.data.splits.everything[0].prompt)).splitlines()
     if len(lines) > PROMPT_LINES + 5:
         lines[PROMPT_LINES:-4] = [f"[{len(lines) - PROMPT_LINES - 4} more lines]"]
     return [f"| {line if len(line) < 300 else line[:300] + ' [...]'}" for line in lines]
 
 
 def _reward(plan: Plan) -> Iterator[str]:
-    yield " + ".join(f"{part.weight:g} {name}" for name, part in plan.config.reward.all_components().items())
-    yield plan.reward_check or "not tried yet"
+    if components := plan.config.reward.all_components():
+        terms = " + ".join(f"{part.weight:g} {name}" for name, part in components.items())
+        yield terms + ", only in evaluation" * plan.config.algo.is_supervised
+        yield plan.reward_check or "not tried yet"
+
+
+def _evaluation(plan: Plan) -> Iterator[str]:
+    config, settings = plan.config, plan.config.eval
+    if config.train.evaluates:
+        how = f"{settings.num_samples} at temperature {settings.temperature:g}" if settings.temperature else "greedy"
+        measured = ["reward"] * bool(config.reward.all_components()) + settings.metrics
+        measured += [f"pass@{k}" for k in settings.ks]
+        yield f"{how}; {', '.join(measured)}" + (f"; by {settings.group_by}" if settings.group_by else "")
+        if settings.best:
+            yield "best checkpoint by " + " + ".join(f"{weight:g} {name}" for name, weight in settings.best.items())
 
 
 def _batch(plan: Plan) -> Iterator[str]:
@@ -106,13 +125,20 @@ def _batch(plan: Plan) -> Iterator[str]:
     prompts, completions = config.train.prompts_per_step, config.completions_per_step
     updates = config.algo.num_iterations * math.ceil(completions / (config.algo.mini_batch_size or completions))
     yield (
-        f"{prompts} prompts x {config.algo.num_generations} completions = {completions} a step, "
-        f"of up to {config.rollout.room_after(1)} tokens; {updates} update{'s' * (updates > 1)} a step"
+        f"{prompts} rows a step"
+        if config.algo.is_supervised
+        else (
+            f"{prompts} prompts x {config.algo.num_generations} completions = {completions} a step, "
+            f"of up to {config.rollout.room_after(1)} tokens; {updates} update{'s' * (updates > 1)} a step"
+        )
     )
     if plan.data and plan.max_steps:
         yield f"{plan.max_steps:,} steps, {plan.max_steps * prompts / len(plan.data.splits.train):.3g} epochs"
     else:
         yield f"{plan.max_steps} steps" if plan.max_steps else f"{config.train.num_train_epochs:g} epochs"
+    if config.algo.is_supervised:
+        yield f"micro-batches of up to {work.micro_batch_tokens:,} tokens"
+        return
     per_pass = max(
         1, sum(work.tokens_of(n) <= work.micro_batch_tokens for n in range(1, work.completions_per_rank + 1))
     )

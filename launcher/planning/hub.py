@@ -5,7 +5,7 @@ launching again finds the same run, offline too.
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import huggingface_hub
@@ -30,7 +30,11 @@ class Source:
     commit: str | None  # None for a local folder
     key: str = "model.path"  # the setting that names it
 
+    inherited: ModelFiles | None = None  # if another run trains it; `folder` then only shows its shape
+
     def files(self, tokenizer: "Source | None" = None) -> ModelFiles:
+        if self.inherited:
+            return replace(self.inherited, tokenizer=str(tokenizer.folder) if tokenizer else self.inherited.tokenizer)
         return ModelFiles(str(self.folder), str((tokenizer or self).folder), self.commit)
 
     @property
@@ -39,6 +43,8 @@ class Source:
 
     @property
     def has_weights(self) -> bool:
+        if self.inherited:
+            return True
         for single, _ in WEIGHTS:
             index = self.folder / f"{single}.index.json"
             shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else [single]
@@ -47,6 +53,8 @@ class Source:
         return False
 
     def fingerprint(self) -> str:
+        if self.inherited:
+            return Path(self.inherited.pinned or "").name  # the run's id and the step
         if self.commit:
             return self.commit
         patterns = [*SMALL_FILES, *(pattern for _, pattern in WEIGHTS)]
@@ -77,6 +85,10 @@ def locate(key: str, name: str, revision: str, marker: str = "config.json") -> S
 
 def relocate(key: str, name: str, files: ModelFiles) -> Source:
     """The files that a run was created with, fetched again if the cache was cleaned."""
+    if files.shape:
+        if not Path(files.shape, "config.json").exists():
+            raise InputError(f"{key}={name} builds on {files.shape}, which is gone. Restore or download it again.")
+        return Source(name, Path(files.shape), None, key, files)
     if Path(files.weights, "config.json").exists():
         return Source(name, Path(files.weights), files.commit, key)
     return locate(key, name, files.commit or "main")

@@ -36,11 +36,13 @@ class Workload:
 
     @property
     def completion(self) -> int:
-        return self.config.rollout.room_after(self.prompt)
+        return self.config.longest_completion(self.prompt)
 
     @property
     def completions_per_rank(self) -> int:
-        return math.ceil(self.config.completions_per_step / self.placement.ranks)
+        return math.ceil(self.config.completions_per_step / self.placement.ranks) * (
+            1 + self.config.algo.needs_rejected
+        )
 
     def prompts_among(self, completions: int) -> int:
         return math.ceil(completions / self.config.algo.num_generations) if self.shared else completions
@@ -58,7 +60,7 @@ class Workload:
 
     @cached_property
     def generation_batch(self) -> int:
-        if self.config.algo.runs_stock_trl:
+        if self.config.algo.runs_stock_trl and not self.config.algo.is_supervised:
             return self.completions_per_rank
         # At least 16, so that held-out prompts are not answered two at a time.
         return self.config.rollout.batch_size or self._largest(1, max(self.completions_per_rank, 16), self.generation)
@@ -77,7 +79,7 @@ class Workload:
     def items(self) -> Items:
         """At the peak. Generating and training take turns, so only the larger of them counts."""
         training = self.training(max(self.micro_batch_tokens, self.tokens_of(1)))
-        phases = (self.generation(self.generation_batch), training, self.optimizer_step)
+        phases = [self.generation(self.generation_batch), *[training, self.optimizer_step] * self.config.algo.trains]
         peak = self.resident | max(phases, key=lambda items: sum(items.values()))
         return {name: size for name, size in peak.items() if size}
 
@@ -96,15 +98,19 @@ class Workload:
 
     @cached_property
     def zero(self) -> bool:
-        return uses_zero(self.config.model, self.placement.ranks, self.placement.on_gpu)
+        return self.config.algo.trains and uses_zero(self.config.model, self.placement.ranks, self.placement.on_gpu)
 
     @property
     def offloads(self) -> bool:
         return self.config.hardware.offload_optimizer and self.placement.on_gpu
 
     @property
+    def trained(self) -> int:
+        return (self.model.trained + sum(helper.trained for helper in self.helpers.values())) * self.config.algo.trains
+
+    @property
     def trained_per_rank(self) -> float:
-        return self.model.trained / self.placement.ranks
+        return self.trained / self.placement.ranks
 
     @property
     def state_bytes(self) -> int:
@@ -120,10 +126,11 @@ class Workload:
     @cached_property
     def resident(self) -> Items:
         """What stays for the whole run."""
+        algo = self.config.algo
         on_device = 0 if self.offloads else self.trained_per_rank
         return {
             "weights": self.weights,
-            "reference model": self.weights if self.config.algo.beta and not self.config.model.lora.r else 0,
+            "reference model": self.weights if algo.beta and not (self.config.model.lora.r or algo.ref_model) else 0,
             **{name: helper.values * (2 if self.placement.on_gpu else 4) for name, helper in self.helpers.items()},
             "float32 master weights": 4 * on_device if self.zero else 0,
             "optimiser state": self.state_bytes * on_device,
@@ -169,7 +176,7 @@ class Workload:
         model = self.model
         # Held-out prompts have one completion each, so there every row has a prompt of its own.
         prompts = rows if self.config.train.evaluates else min(rows, self.prompts_among(rows) + 1)
-        cached_tokens = prompts * self.prompt + rows * self.config.rollout.room_after(1)
+        cached_tokens = prompts * self.prompt + rows * self.config.longest_completion(1)
         prefill = (1 if self.shared else rows) * self.prompt * (3 * model.mlp_width + 4 * model.hidden) * self.width
         scores = rows * model.heads * (self.prompt + self.completion) * 16
         return {
@@ -192,14 +199,14 @@ class Workload:
 
     @property
     def model_file_bytes(self) -> float:
-        return self.model.trained * self.width
+        return self.trained * self.width
 
     @property
     def checkpoint_bytes(self) -> float:
         """The model as transformers saves it, then the learner's weights and state."""
-        return self.model_file_bytes * (2 if self.zero else 1) + (4 + self.state_bytes) * self.model.trained
+        return self.model_file_bytes * (2 if self.zero else 1) + (4 + self.state_bytes) * self.trained
 
     @property
     def disk_bytes(self) -> float:
         """An old checkpoint is only removed once the new one is whole."""
-        return (self.config.train.save_total_limit + 1) * self.checkpoint_bytes
+        return (self.config.train.save_total_limit + 1 + bool(self.config.eval.best)) * self.checkpoint_bytes

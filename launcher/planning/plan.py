@@ -57,6 +57,8 @@ class Plan:
 
     @property
     def max_steps(self) -> int | None:
+        if not self.config.algo.trains:
+            return 0
         return self.config.train.total_steps(len(self.data.splits.train)) if self.data else self.config.train.max_steps
 
     @property

@@ -3,61 +3,54 @@
 import functools
 import os
 import shutil
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
-from algorithms.config.helpers import helpers_of
 from algorithms.data.examples import Splits
 from algorithms.data.prepare import Prepared, prepare, what_decides_the_data
 from algorithms.data.task import Findings
 from algorithms.models.loading import load_tokenizer
 from algorithms.models.sharing import obstacle_to_sharing
+from algorithms.stock_trl.options import check_options
 from launcher import scheduler
 from launcher.config.points import Point
 from launcher.config.schema import RunConfig, flatten, to_plain
 from launcher.config.secrets import refuse_secrets, secrets_in_environment
 from launcher.planning import checks, hub
-from launcher.planning.architecture import Architecture, inspect_model, known_models
-from launcher.planning.helpers import inspect_helper
+from launcher.planning.architecture import Architecture, inspect_model
+from launcher.planning.evaluation_check import check_evaluation
+from launcher.planning.helpers import check_same_vocabulary, inspect_helper
 from launcher.planning.memory import Workload
+from launcher.planning.once import Once
 from launcher.planning.placement import place
 from launcher.planning.plan import Notes, Plan, Sources
 from launcher.planning.remedies import explain_overflow
 from launcher.planning.reward_check import check_reward
 from launcher.planning.slurm_request import build_request, check_request
+from launcher.planning.sources import Finder
 from launcher.runs import identity, snapshot
 from launcher.runs.run import Run
+from rewards.rubric import EMPTY
 from rewards.support import plugins
 from rewards.support.errors import InputError, MissingInput, describe
-
-T = TypeVar("T")
 
 
 class Planner:
     def __init__(self) -> None:
-        self._results: dict[str, Any] = {}
+        self._once = Once()
+        self._finder = Finder(self._once)
         self._secrets = secrets_in_environment()
 
-    def _once(self, key: object, work: Callable[[], T]) -> T:
-        """Do the work, or give the result or the refusal that it had for an equal key."""
-        name = repr(key)
-        if name not in self._results:
-            try:
-                self._results[name] = work()
-            except InputError as error:
-                self._results[name] = error
-        if isinstance(self._results[name], InputError):
-            raise self._results[name]
-        return cast(T, self._results[name])
-
     def plan(self, point: Point) -> Plan:
-        config, notes = point.config, Notes()
-        user_code = self.user_code(config)
+        notes, user_code = Notes(), self.user_code(point.config)
+        config = point.config = self._finder.with_runs_resolved(point.config)
         checks.check_algorithm(config.algo)
-        sources = self._sources(config, notes)
+        sources = self._finder.find(config, notes)
         tokenizer = sources.tokenizer and self._tokenizer(sources.tokenizer, config)
         data, reward_check = self._data(config, sources.tokenizer, tokenizer, notes)
+        if config.algo.is_supervised and config.algo.args:
+            examples = data.splits.train if data else []
+            self._once((config.algo, sources.tokenizer), lambda: check_options(config.algo, tokenizer, examples))
         inputs = [
             *(
                 found and self._once(("fingerprint", found), found.fingerprint)
@@ -66,28 +59,29 @@ class Planner:
             data and data.fingerprint,
             [code.name for code in user_code.values()],
         ]
-        run_id = identity.run_id(config, inputs, point.swept)
-        plan = self._fit(point, run_id, sources, data, notes)
+        plan = self._fit(point, identity.run_id(config, inputs, point.swept), sources, data, notes)
         plan.reward_check, plan.user_code = reward_check, user_code
         if data and data.highest_token >= plan.workload.model.vocabulary:
             raise InputError("The tokenizer gives ids that the model has no embedding for. Check model.tokenizer.")
+        for role, player in (
+            ("reference", sources.tokenizer),
+            ("reconstructor_reference", sources.helpers.get("reconstructor")),
+        ):
+            if player and (reference := sources.helpers.get(role)):
+                self._once((reference, player), functools.partial(check_same_vocabulary, config, reference, player))
         return plan
 
     def replan(self, run: Run, config: RunConfig) -> Plan:
         """For a run that exists: its own data and model, on hardware or to a length that may have changed."""
         record = run.record
-        source = hub.relocate("model.path", config.model.path, record.model)
-        helpers = {
-            name: hub.relocate(helper.key, helper.path, record.helpers[name])
-            for name, helper in helpers_of(config).items()
-        }
+        notes = Notes()
+        sources = self._finder.find_again(config, record, notes)
         examples = run.shared / record.examples
         if not examples.exists():
             raise InputError(f"{examples} is gone, and run {run.id} needs it. Give its launch command again.")
         data = self._once(examples, lambda: Prepared(Splits.read(examples), Findings(), ""))
-        tokenizer_source = hub.Source(source.name, Path(record.model.tokenizer), None)
         point = Point(config, record.overrides, record.swept, record.name)
-        return self._fit(point, run.id, Sources(source, tokenizer_source, helpers), data, Notes())
+        return self._fit(point, run.id, sources, data, notes)
 
     def user_code(self, config: RunConfig) -> dict[Path, snapshot.Snapshot]:
         def freeze(file: Path) -> snapshot.Snapshot:
@@ -98,30 +92,6 @@ class Planner:
             return code
 
         return {file: self._once(file, lambda file=file: freeze(file)) for file in snapshot.user_files(config)}  # type: ignore[misc]
-
-    def _sources(self, config: RunConfig, notes: Notes) -> Sources:
-        model = config.model
-        source = tokenizer_source = None
-        try:
-            source = self._locate("model.path", model.path, model.revision)
-        except hub.Unavailable as error:
-            if model.path not in self._once("known models", known_models):
-                raise
-            notes.blockers.append(str(error))
-        if name := model.tokenizer:
-            tokenizer_source = self._once(
-                name, lambda: hub.locate("model.tokenizer", name, "main", "tokenizer_config.json")
-            )
-        if not (tokenizer_source or source):
-            notes.deferred.append("Prompt lengths need the tokenizer. Until then dataset.max_prompt_length stands in.")
-        helpers = {name: self._locate(h.key, h.path, h.revision) for name, h in helpers_of(config).items()}
-        return Sources(source, tokenizer_source or source, helpers)
-
-    def _locate(self, key: str, path: str, revision: str) -> hub.Source:
-        source = self._once((key, path, revision), lambda: hub.locate(key, path, revision))
-        if not source.commit:
-            self._once(("weights", source), lambda: hub.fetch_weights(source))  # only looks, for a local folder
-        return source
 
     def _tokenizer(self, source: hub.Source, config: RunConfig) -> Any:
         def load() -> Any:
@@ -144,7 +114,17 @@ class Planner:
             notes.blockers.append(str(error))
             notes.deferred.append("Steps, prompt lengths and the check of the reward need the data.")
             return None, None
-        checked = self._once((key, config.reward), lambda: check_reward(config.reward, data.splits.train, tokenizer))
+        reward = config.eval.scoring(config.reward) if data.splits.held_out else config.reward
+        if (
+            not any(part.weight for part in config.reward.all_components().values())
+            and config.algo.trains
+            and not config.algo.is_supervised
+        ):
+            raise InputError(EMPTY)
+        if not (reward.all_components() or config.algo.trains or config.eval.metrics):
+            raise InputError("There is nothing to measure. Choose a reward=, or set eval.metrics=[perplexity].")
+        checked = self._once((key, reward), lambda: check_reward(reward, data.splits.everything, tokenizer))
+        check_evaluation(config, data.splits.held_out, checked.logged)
         notes.warnings += filter(None, [checked.warning])
         notes.deferred += filter(None, [checked.deferred])
         return data, checked.summary
@@ -165,7 +145,10 @@ class Planner:
         prompt = (data and data.longest_prompt) or config.dataset.max_prompt_length
 
         helpers = {
-            name: self._once((name, source, config.reward), functools.partial(inspect_helper, name, config, source))
+            name: self._once(
+                (name, source, config.reward, config.eval, config.model, config.algo, config.rollout),
+                functools.partial(inspect_helper, name, config, source),
+            )
             for name, source in sources.helpers.items()
         }
 
@@ -205,10 +188,10 @@ class Planner:
 
 def _obstacle(config: RunConfig, model: Architecture, prompt: int) -> str | None:
     if config.algo.runs_stock_trl:
-        return "stock TRL runs the prompt again for each completion"
+        return "stock TRL runs each row whole"
     if not config.model.shared_prefix:
         return "model.shared_prefix is off"
-    return obstacle_to_sharing(model.config, prompt + config.rollout.room_after(prompt))
+    return obstacle_to_sharing(model.config, prompt + config.longest_completion(prompt))
 
 
 def _free_disk(runs_dir: Path) -> float:

@@ -20,10 +20,13 @@ class RewardCheck:
     summary: str
     warning: str | None = None
     deferred: str | None = None
+    logged: frozenset[str] = frozenset()
 
 
 def check_reward(config: RewardConfig, examples: list[Example], tokenizer: Any) -> RewardCheck:
     rubric = Rubric(config)
+    if not rubric.weights:
+        return RewardCheck("none")
     if not rubric.deferred:
         return _try(rubric, examples, tokenizer)
     tried = _try(rubric, examples, tokenizer) if rubric.functions else RewardCheck("not tried yet")
@@ -44,8 +47,11 @@ def _try(rubric: Rubric, examples: list[Example], tokenizer: Any) -> RewardCheck
                 f"and the dataset's columns ({', '.join(example.columns) or 'none'}) as keywords, so it needs "
                 "**kwargs. It returns a number or None for each completion."
             )
+    logged = frozenset(name for score in scores for name in score.metrics)
+    if not any(rubric.weights[name] for name in rubric.functions):
+        return RewardCheck("not tried yet" if rubric.deferred else "none", logged=logged)
     if not with_gold:
-        return RewardCheck("ran on a trial answer; this dataset has no gold completions")
+        return RewardCheck("ran on a trial answer; this dataset has no gold completions", logged=logged)
     rewards = [score.reward for score in scores if score.reward is not None]
     if not rewards:
         raise InputError(f"The reward gives no verdict on any of {len(chosen)} gold answers. Choose another reward=.")
@@ -54,4 +60,6 @@ def _try(rubric: Rubric, examples: list[Example], tokenizer: Any) -> RewardCheck
     warning = f"{len(wrong)} gold answers do not match themselves: {', '.join(wrong[:5])}." if wrong else None
     if not any(rewards):
         warning = f"All {len(chosen)} sampled gold answers get reward 0, so a right answer earns nothing."
-    return RewardCheck(f"{len(rewards)} gold answers score {statistics.fmean(rewards):.3f} on average", warning)
+    return RewardCheck(
+        f"{len(rewards)} gold answers score {statistics.fmean(rewards):.3f} on average", warning, logged=logged
+    )

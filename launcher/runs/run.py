@@ -44,6 +44,7 @@ class Attempt:
     array_index: int | None = None
     job_id: str | None = None
     cancelled: bool = False
+    waits_for: dict[str, int] = field(default_factory=dict)  # the runs that its job depends on: folder and attempt
 
     @property
     def ranks(self) -> int:

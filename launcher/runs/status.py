@@ -9,7 +9,7 @@ from pathlib import Path
 from algorithms.run_folder import Progress
 from launcher import scheduler
 from launcher.runs import locks
-from launcher.runs.run import Attempt, Outcome, Run
+from launcher.runs.run import RECORD, Attempt, Outcome, Run
 from launcher.scheduler import JobKey, JobState
 
 HEARTBEAT_SECONDS = 120
@@ -99,11 +99,33 @@ def _status(run: Run, jobs: dict[JobKey, JobState] | None, is_held: Callable[[Pa
         state, busy, detail = "running", True, "on another cluster, or hidden from this queue"
     else:
         state, detail = _ending(job, cause, said, outcome.reason)
+    if attempt.waits_for and not (said or cause):
+        state, detail = _behind_parents(attempt, state, detail, jobs, is_held)
     if attempt.cancelled and state != "completed":
         state, detail = "cancelled", None
         busy = busy and (attempt.executor == "slurm" or bool(said))  # a local point that waits its turn is skipped
     job_id = attempt.job_id or (job.job_id if job else None)
     return Status(run, state, detail, busy, job_id, len(outcome.starts), Progress.read(run.folder))
+
+
+def _behind_parents(
+    attempt: Attempt,
+    state: str,
+    detail: str | None,
+    jobs: dict[JobKey, JobState] | None,
+    is_held: Callable[[Path], bool],
+) -> tuple[str, str | None]:
+    """For a job that has not started. SLURM only says that it is pending, or that it was cancelled."""
+    for folder, number in attempt.waits_for.items():
+        if not (Path(folder) / RECORD).exists():
+            continue
+        parent = _status(Run(Path(folder)), jobs, is_held)
+        if state == "queued" and parent.busy:
+            return state, f"waiting for run {parent.run.id}"
+        was_resumed = len(parent.run.record.attempts) > number
+        if state not in ("queued", "running") and (was_resumed or not (parent.busy or parent.state == "completed")):
+            return "failed", f"run {parent.run.id}, whose model it needs, did not complete: resume that, then this"
+    return state, detail
 
 
 def _is_beating(run: Run) -> bool:

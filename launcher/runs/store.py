@@ -61,20 +61,26 @@ class Store:
                 return [Run(folder.resolve())]
         if members := [Run(self.folder / id) for id in self._sweep(word) if (self.folder / id / RECORD).exists()]:
             return members
-        runs = self.runs()
-        names = {run.id: (read_json(run.folder / RECORD) or {}).get("name", run.id) for run in runs}
-        found = [run for run in runs if names[run.id] == word] or [
-            run for run in runs if word and run.id.startswith(word)
-        ]
+        found = self.matching(word)
         if len(found) > 1 and not several:
             raise InputError(f"{word} could be any of {', '.join(run.id for run in found[:10])}. Give the id.")
         if not found:
+            runs, names = self.runs(), self._names()
             sweeps = [read_json(file)["name"] for file in (self.shared / "sweeps").glob("*.json")]
             hint = suggest(word, [*names, *names.values(), *sweeps]) if 0 < len(runs) < 6 else "See launch status."
             raise InputError(
                 f"There is no run or sweep {word} in {self.folder}. {hint if runs else 'Set runs_dir=DIR.'}"
             )
         return found
+
+    def matching(self, word: str) -> list[Run]:
+        """The runs with this name, or else whose id starts so."""
+        names = self._names()
+        ids = [id for id in names if names[id] == word] or [id for id in names if word and id.startswith(word)]
+        return [Run(self.folder / id) for id in ids]
+
+    def _names(self) -> dict[str, str]:
+        return {run.id: (read_json(run.folder / RECORD) or {}).get("name", run.id) for run in self.runs()}
 
     def find_all(self, words: list[str], *, several: bool = False) -> list[Run]:
         return list({run.folder: run for word in words for run in self.find(word, several=several)}.values())

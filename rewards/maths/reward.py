@@ -2,13 +2,13 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from rewards.config import MathConfig
 from rewards.maths.extraction import final_answer
-from rewards.rubric import Text, text_of
+from rewards.rubric import LogExtra, Text, text_of
 from rewards.support.files import cache_dir, digest, read_json, remember
 from rewards.support.workers import Workers
 
@@ -71,7 +71,7 @@ class Accuracy:
     math: dict[str, Any] | None = None  # the keys of MathConfig
 
     def __call__(
-        self, completions: list[Text], gold_answer: list[Any], log_extra: Callable[[str, list[Any]], None], **_: Any
+        self, completions: list[Text], gold_answer: list[Any], log_extra: LogExtra, **_: Any
     ) -> list[float | None]:
         answers = [final_answer(text_of(completion)) for completion in completions]
         golds = [None if gold is None else str(gold) for gold in gold_answer]

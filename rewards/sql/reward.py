@@ -3,12 +3,12 @@
 import functools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rewards.config import SqlConfig
-from rewards.rubric import Text, text_of
+from rewards.rubric import LogExtra, Text, text_of
 from rewards.sql.extraction import extract_sql
 from rewards.sql.gold import gold_results
 from rewards.sql.metrics import METRICS, compare, is_ordered
@@ -57,7 +57,7 @@ class SqlReward:
         completion_ids: list[Sequence[int]],
         db_path: list[str],
         gold_sql: list[str],
-        log_extra: Callable[[str, list[float | None]], None],
+        log_extra: LogExtra,
         **_: Any,
     ) -> list[float | None]:
         grader = _shared_grader(**(self.sql or {}))

@@ -22,7 +22,10 @@ def train(inputs, tmp_path):
         (folder / "examples").write_text(plan.data.splits.to_jsonl())
         job = Job(plan.config, plan.sizes, plan.model_files, folder / "examples", folder, plan.helper_files)
         algorithm = algorithm or plugins.load(plan.config.algo._target_)
-        loop.train(algorithm(plan.config.algo), job, Ranks(), control or Control())
+        if plan.config.algo.runs_stock_trl:
+            algorithm(plan.config.algo).run(job, Ranks(), control or Control())
+        else:
+            loop.train(algorithm(plan.config.algo), job, Ranks(), control or Control())
         return folder
 
     return run

@@ -8,7 +8,7 @@ from algorithms.models.policy import Pair, Policy
 from algorithms.rollout.engine import Engine
 from algorithms.rollout.referee import Referee
 from algorithms.rollout.sampling import Request
-from tests.support import assert_close, history, launch, outcome_of
+from tests.support import assert_close, history, launch, merged, outcome_of
 from tests.tiny import ARCHITECTURES, tiny_network
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -81,6 +81,14 @@ def test_a_bfloat16_run_learns_across_a_resume(project, settings):
     rewards = [entry["reward"] for entry in history(project.run)[1:]]
     assert len(rewards) == 30 and sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 0.3
     assert "not shared" not in (project.run / "logs" / "rank-0.log").read_text()
+
+
+def test_the_game_trains_both_roles_and_its_result_is_evaluated(project, game):
+    project.launch(*merged(game, [*GPU, "algo.freeze_role2=false", "algo.lm_w=0.1", "eval.metrics=[perplexity]"]))
+    last, run = history(project.run)[-1], project.run
+    assert last["reconstructor/grad_norm"] > 0 and last["eval_perplexity"] < history(run)[0]["eval_perplexity"]
+    again = launch("eval", run, "--json").json["metrics"]
+    assert again["perplexity"] == pytest.approx(last["eval_perplexity"], rel=0.02)
 
 
 def test_steps_too_small_for_bfloat16_add_up_in_the_master_weights(project):

@@ -17,10 +17,9 @@ from algorithms.config.model import LoraConfig, ModelConfig
 from algorithms.control import Stopped
 from algorithms.grpo import GRPO
 from algorithms.losses import Loss
-from algorithms.models import reference
+from algorithms.models import player, reference
 from algorithms.models.loading import load_trainable_model
 from algorithms.models.policy import Pair, Policy
-from algorithms.training import session
 from rewards.support.errors import RunError
 from tests.support import StopAfter, assert_close, column, history, merged, outcome_of, rows, weights
 from tests.tiny import save_tiny_model
@@ -148,7 +147,7 @@ def test_truncated_completions_leave_the_loss_and_its_denominator(train):
 
 
 def test_a_step_with_every_completion_masked_changes_nothing(train, tiny_model, monkeypatch):
-    monkeypatch.setattr(session, "stop_token_ids", lambda *_: frozenset())
+    monkeypatch.setattr(player, "stop_token_ids", lambda *_: frozenset())
     run = train("algo=dapo", "train.weight_decay=0.5")
     assert column(run, "completions/clipped_ratio") == [1] * 6 and column(run, "loss") == [0] * 6
     torch.testing.assert_close(weights(run), AutoModelForCausalLM.from_pretrained(tiny_model).state_dict())

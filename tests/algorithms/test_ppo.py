@@ -5,6 +5,7 @@ import statistics
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from algorithms.algorithm import Rollout
 from algorithms.config.algo import PPOConfig
@@ -39,6 +40,7 @@ def test_gae_steps_over_a_tools_tokens():
     explained = 1 - statistics.variance(advantages) / statistics.variance(returns)
     assert credit.metrics == pytest.approx(
         {"kl_coef": 0.1, "kl": 3 / 4, "kl_per_completion": 3 / 2, "explained_variance": explained}
+        | {"return_variance": statistics.variance(returns)}
     )
 
 
@@ -106,6 +108,12 @@ def test_the_policy_and_the_critic_learn(train):
     assert statistics.fmean(rewards[-3:]) > statistics.fmean(rewards[:3]) + 0.4
     assert explained[0] == 0 and max(explained) > 0.3
     assert len(column(run, "value_loss")) == len(set(column(run, "kl_coef"))) == 20
+
+
+def test_the_value_head_may_have_a_rate_of_its_own(train):
+    run = train("algo=ppo", "algo.num_iterations=1", "train.max_steps=1", "algo.value_learning_rate=0.05")
+    head = load_file(run / "final" / "critic" / "value_head.safetensors")
+    assert head["bias"].abs().item() == pytest.approx(0.05, rel=1e-3)  # Adam's first step is as long as its rate
 
 
 def test_how_a_step_is_cut_does_not_change_it(train):

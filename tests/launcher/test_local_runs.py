@@ -99,7 +99,7 @@ def test_a_killed_run_finishes_on_another_number_of_ranks(project, uninterrupted
 
 def test_ppo_on_two_ranks_equals_one_and_survives_a_kill_bit_identical(project, uninterrupted):
     same = [*HARD, "algo=ppo", "model.lora.r=4", "algo.mini_batch_size=5", "algo.use_score_scaling=true"]
-    same += ["algo.horizon=20", "train.learning_rate=0.001"]
+    same += ["algo.horizon=20", "algo.value_learning_rate=0.002", "train.learning_rate=0.001"]
     project.script("die", step=3, rank=1)
     project.launch(*same, TWO, code=1)
     shutil.copytree("runs", "moved")
@@ -110,6 +110,26 @@ def test_ppo_on_two_ranks_equals_one_and_survives_a_kill_bit_identical(project, 
     assert critics[0] == critics[1]
     assert "resuming from step 2" in project.launch(*same, "runs_dir=moved").out
     assert_close(Path("moved", expected.name), expected)
+
+
+def test_a_game_of_two_learners_on_two_ranks_resumes_exactly(project, uninterrupted, game, inputs):
+    scripted = next(word for word in inputs if word.startswith("reward.function"))
+    same = merged(
+        game, [scripted, "train.max_steps=3", "algo.freeze_role2=false", "algo.lm_w=0.5", "train.save_steps=1"]
+    )
+    same += ["eval.temperature=1", "eval.num_samples=3", "train.optim=sgd", "train.micro_batch_tokens=40"]
+    same = merged(same, ["eval.metrics=[perplexity]"])
+    project.script("die", step=2)
+    project.launch(*same, TWO, code=1)
+    assert "resuming from step 2" in project.launch(*same, TWO).out
+    expected, alone = uninterrupted(*same, TWO), uninterrupted(*same)
+    assert outcome_of(project.run) == outcome_of(expected)
+    second = [(run / "final" / "reconstructor" / "model.safetensors").read_bytes() for run in (project.run, expected)]
+    assert second[0] == second[1]
+    assert_close(expected, alone)
+    # Three held-out examples do not divide between two ranks, yet each counts once.
+    assert outcome_of(expected)["metrics"][0] == pytest.approx(outcome_of(alone)["metrics"][0], abs=1e-4)
+    assert history(expected)[0]["eval_examples"] == 3
 
 
 def test_an_optimiser_that_cannot_be_resharded_is_refused_before_it_starts(project):

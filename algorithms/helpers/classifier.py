@@ -29,9 +29,9 @@ def choose_label(config: RewardModelConfig, model_config: Any) -> int:
 
 class Classifier:
     def __init__(
-        self, config: RewardModelConfig, files: ModelFiles, device: torch.device, on_batch: Callable[[], None]
+        self, config: RewardModelConfig, files: ModelFiles, device: torch.device, beat: Callable[[], None]
     ) -> None:
-        self.config, self.on_batch = config, on_batch
+        self.config, self.beat = config, beat
         options = {"trust_remote_code": config.trust_remote_code}
         # A text that is too long loses the start of its prompt, not the end of the completion that is judged.
         self.tokenizer = AutoTokenizer.from_pretrained(files.tokenizer, truncation_side="left", **options)
@@ -63,7 +63,7 @@ class Classifier:
 
     @torch.no_grad()
     def _score(self, texts: list[str]) -> list[float]:
-        self.on_batch()
+        self.beat()
         rows = self.tokenizer(
             texts, add_special_tokens=not self.tokenizer.chat_template, truncation=True, max_length=self.max_length
         )["input_ids"]

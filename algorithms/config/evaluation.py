@@ -1,0 +1,82 @@
+"""The `eval` settings."""
+
+from dataclasses import dataclass, field, replace
+from typing import Annotated
+
+from annotated_types import Ge, Gt, Le
+
+from algorithms.config.rollout import RolloutConfig
+from rewards.config import Component, RewardConfig
+from rewards.support.plugins import short_name
+
+PERPLEXITY = "perplexity"
+METRICS = {  # the other metrics, each as the reward that logs it
+    "accuracy": "rewards.maths.reward.Accuracy",
+    "bertscore": "rewards.summaries.gold.BertScore",
+    "execution_accuracy": "rewards.sql.reward.Execution",
+    "rouge": "rewards.summaries.gold.Rouge",
+}
+_BERTSCORE_LAYERS = {"roberta-large": 17, "roberta-base": 10, "bert-base-uncased": 9, "distilbert-base-uncased": 5}
+
+
+@dataclass
+class EvalConfig:
+    temperature: Annotated[float, Ge(0)] = 0.0
+    """0 decodes greedily."""
+    top_k: Annotated[int, Ge(0)] = 0
+    """As in rollout."""
+    top_p: Annotated[float, Gt(0), Le(1)] = 1.0
+    """As in rollout."""
+    num_samples: Annotated[int, Ge(1)] = 1
+    """Completions per held-out prompt."""
+    max_completion_length: Annotated[int | None, Ge(1)] = None
+    """null, here and in the next two: as in training."""
+    min_completion_length: Annotated[int | None, Ge(0)] = None
+    """No stop token before this many."""
+    prompt_template: str | None = None
+    """In place of dataset.prompt_template."""
+    metrics: list[str] = field(default_factory=list)
+    """Besides the reward: accuracy, bertscore, execution_accuracy, perplexity, rouge, or any reward as file.py:name."""
+    pass_k: list[int] = field(default_factory=list)
+    """The k of each pass@k. With several samples, 1 and their number are always reported."""
+    pass_threshold: float = 1.0
+    """A completion passes if its execution accuracy, or else its accuracy, or else its reward is at least this."""
+    group_by: str | None = None
+    """Also report each metric for each value of this dataset column."""
+    best: dict[str, float] = field(default_factory=dict)
+    """Keep the checkpoint with the highest weighted sum of these metrics, as +eval.best.reward=1."""
+    bertscore_model: str = "FacebookAI/roberta-large"
+    """The encoder for BERTScore."""
+    bertscore_layer: Annotated[int | None, Ge(1)] = None
+    """Whose output it compares. null: the one that BERTScore's authors chose for that encoder."""
+
+    @property
+    def ks(self) -> list[int]:
+        return sorted({*self.pass_k, *((1, self.num_samples) if self.num_samples > 1 else ())})
+
+    def layer_for_bertscore(self) -> int | None:
+        return self.bertscore_layer or _BERTSCORE_LAYERS.get(self.bertscore_model.rpartition("/")[2])
+
+    def decoding(self, training: RolloutConfig) -> RolloutConfig:
+        """Stop rules and tools stay as in training."""
+        least = training.min_completion_length if self.min_completion_length is None else self.min_completion_length
+        return replace(
+            training,
+            max_completion_length=self.max_completion_length or training.max_completion_length,
+            min_completion_length=least,
+            temperature=self.temperature or 1.0,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=0.0,
+        )
+
+    def scoring(self, training: RewardConfig) -> RewardConfig:
+        """The reward, and each metric that it lacks as a component of weight 0."""
+        present = {component._target_ for component in training.all_components().values()}
+        arguments = {"accuracy": {"math": vars(training.math)}, "execution_accuracy": {"sql": vars(training.sql)}}
+        added = {
+            short_name(name): Component(METRICS.get(name, name), 0.0, arguments.get(name, {}))
+            for name in self.metrics
+            if name != PERPLEXITY and METRICS.get(name, name) not in present
+        }
+        return replace(training, components=added | training.components)

@@ -1,0 +1,86 @@
+"""Evaluate the policy on held-out examples. Each rank takes a share, and each example counts once."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from algorithms.config.evaluation import PERPLEXITY, EvalConfig
+from algorithms.data.examples import Example
+from algorithms.evaluation.estimates import Measurement, estimate, pass_at
+from algorithms.models.policy import Pair
+from algorithms.rollout.collector import Collector
+from algorithms.rollout.samples import Sample
+from algorithms.training.metrics import Metrics, Stopwatch, sample_metrics
+from algorithms.training.passes import Passes
+
+Measured = dict[str, Measurement]  # of one example, by metric
+EVALUATION_STREAM = 2**32 - 1  # in place of a step: every evaluation of a run draws the same random numbers
+
+
+@dataclass
+class Evaluator:
+    config: EvalConfig
+    seed: int
+    collector: Collector
+    passes: Passes
+
+    def evaluate(self, examples: Sequence[Example], state: Any) -> tuple[list[Sample], Metrics]:
+        config, count = self.config, self.config.num_samples
+        samples: list[Sample] = []
+        metrics: Metrics = {}
+        measured: list[Measured] = [{} for _ in examples]
+        if self.collector.rubric.functions:
+            stream = (self.seed, EVALUATION_STREAM) if config.temperature else None
+            samples = self.collector.sample(examples, count, stream, state, Stopwatch(self.passes.ranks.device))
+            metrics = sample_metrics(samples, tools=bool(self.collector.engine.referee.toolbox))
+            measured = [self._of_answers(samples[at : at + count]) for at in range(0, len(samples), count)]
+        if PERPLEXITY in config.metrics:
+            measured = [one | more for one, more in zip(measured, self._of_gold(examples), strict=True)]
+        groups = defaultdict(list, {"": measured})
+        for example, found in zip(examples, measured, strict=True):
+            if config.group_by:
+                groups[f"/{config.group_by}={example.columns.get(config.group_by)}"].append(found)
+        for label, members in groups.items():
+            metrics |= _summarize(members, label)
+        return samples, metrics
+
+    def _of_answers(self, samples: Sequence[Sample]) -> Measured:
+        values = defaultdict(list)
+        for score in (sample.score for sample in samples):
+            parts = {f"rewards/{name}/mean": part for name, part in score.parts.items()}
+            for name, value in (score.metrics | parts | {"reward": score.reward}).items():
+                if isinstance(value, int | float) and math.isfinite(value):
+                    values[name].append(value)
+        measured = {name: (statistics.fmean(found), 1.0) for name, found in values.items()}
+        verdicts = values["execution_accuracy"] or values["accuracy"] or values["reward"]
+        passed = [verdict >= self.config.pass_threshold for verdict in verdicts]
+        return measured | {f"pass@{k}": (pass_at(k, passed), 1.0) for k in self.config.ks if k <= len(passed)}
+
+    def _of_gold(self, examples: Sequence[Example]) -> list[Measured]:
+        """The log-loss of each gold completion, and whether it is likelier than a rejected one."""
+        gold = [Pair(*example.demonstration or ()) for example in examples]
+        rejected = {
+            row: Pair(gold[row].prompt, example.rejected_ids)
+            for row, example in enumerate(examples)
+            if example.rejected_ids
+        }
+        policy = self.collector.engine.policy
+        found = self.passes.everywhere(lambda pairs: [policy(pairs, 1.0).logprobs], [*gold, *rejected.values()], policy)
+        totals = [float(logprobs.double().sum()) for logprobs in found]
+        measured: list[Measured] = [{"loss": (-totals[row], len(pair.completion))} for row, pair in enumerate(gold)]
+        for row, total in zip(rejected, totals[len(gold) :], strict=True):
+            measured[row]["preference_accuracy"] = (float(totals[row] > total), 1.0)
+        return measured
+
+
+def _summarize(examples: list[Measured], label: str) -> Metrics:
+    metrics = {f"examples{label}": float(len(examples))}
+    for name in dict.fromkeys(name for measured in examples for name in measured):
+        for part, value in estimate([measured[name] for measured in examples if name in measured]).items():
+            metrics[name + label + part] = value
+            if name == "loss":
+                metrics[PERPLEXITY + label + part] = math.exp(min(value, 700))
+    return metrics

@@ -1,0 +1,19 @@
+"""`launch eval`: a run of no steps, which only evaluates the model that it starts from."""
+
+from dataclasses import dataclass
+
+from algorithms.config.algo import EvaluateConfig
+from algorithms.config.job import Job
+from algorithms.control import Control
+from algorithms.training.ranks import Ranks
+from algorithms.training.session import Session
+
+
+@dataclass
+class Evaluate:
+    config: EvaluateConfig
+
+    def run(self, job: Job, ranks: Ranks, control: Control) -> None:
+        with Session(job, ranks, control) as session:
+            session.restore()
+            session.evaluate_if_due()

@@ -1,0 +1,1 @@
+"""The models that rewards ask for, as the callables that they are handed."""

@@ -1,0 +1,1 @@
+"""Stock TRL trainers, from the same settings and into the same run folder."""

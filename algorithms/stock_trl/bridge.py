@@ -1,0 +1,128 @@
+"""What every stock trainer shares. TRL updates the weights; evaluation, the record and when to save stay ours.
+
+So its runs compare with the built-in loop's. TRL counts updates where we count steps.
+"""
+
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PrinterCallback, TrainerCallback
+
+from algorithms.control import Stopped
+from algorithms.models.loading import switch_dropout_off
+from algorithms.stock_trl.options import SAME_NAME
+from algorithms.training.metrics import Metrics, Stopwatch, average
+from algorithms.training.optimizer import optimizer_class
+from algorithms.training.session import Session
+
+TRL_FOLDER = "trl"  # inside a checkpoint of ours
+
+
+class _NoStepsLeft(Exception):
+    """The last step was saved already. TRL has loaded it, and must not take another."""
+
+
+def common_options(session: Session) -> dict[str, Any]:
+    job, recipe, ranks = session.job, session.job.recipe, session.ranks
+    per_rank = recipe.completions_per_step // ranks.size
+    row_tokens = max(len(example.prompt_ids) for example in session.data.train) + recipe.rollout.max_completion_length
+    most_rows = max(1, job.sizes.micro_batch_tokens // (row_tokens * (1 + recipe.algo.needs_rejected)))
+    micro_batch = max(rows for rows in range(1, most_rows + 1) if per_rank % rows == 0)
+    deepspeed = None
+    if job.uses_zero(ranks.size):
+        from algorithms.training.zero import zero_config
+
+        batch_keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+        deepspeed = zero_config(session.policy, job) | dict.fromkeys(batch_keys, "auto")
+    return {name: getattr(recipe.train, name) for name in SAME_NAME} | {
+        "output_dir": str(job.folder / ".trl.partial"),
+        "seed": recipe.seed,
+        "max_steps": job.sizes.max_steps * recipe.algo.num_iterations,
+        "warmup_steps": recipe.train.warmup(job.sizes.max_steps) * recipe.algo.num_iterations,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": per_rank // micro_batch,
+        "use_cpu": not job.on_gpu,
+        "bf16": recipe.model.precision(job.on_gpu) == "bfloat16",
+        "deepspeed": deepspeed,
+        "trust_remote_code": recipe.model.trust_remote_code,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+class Bridge(TrainerCallback):
+    """Tells the session of each step, and TRL when to save."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.checkpoint = session.restore()
+        self.logs: list[Metrics] = []
+        self.watch = session.begin_step()
+        self.stopping = False
+
+    def train(self, trainer: Any) -> None:
+        trainer.optimizer_cls_and_kwargs = optimizer_class(self.session.job.recipe.train)
+        for module in self.session.policy.modules():  # TRL only finds dropout that is a layer of its own
+            if getattr(trainer.args, "disable_dropout", False) and isinstance(
+                getattr(module, "attention_dropout", None), float
+            ):
+                module.attention_dropout = 0.0  # type: ignore[assignment]
+        trainer.add_callback(self)
+        trainer.remove_callback(PrinterCallback)
+        try:
+            trainer.train(resume_from_checkpoint=self.checkpoint and str(self.checkpoint / TRL_FOLDER))
+        except _NoStepsLeft:
+            pass
+        finally:
+            shutil.rmtree(trainer.args.output_dir, ignore_errors=True)
+        self.session.save_final_model()
+
+    def finish_step(self, metrics: Metrics) -> None:
+        self.session.finish_step([], [], metrics)
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._evaluate()
+        if self.session.step == self.session.job.sizes.max_steps:
+            raise _NoStepsLeft
+
+    def on_substep_end(self, *_: Any, **__: Any) -> None:
+        self.session.control.beat()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Metrics, **_: Any) -> None:
+        session = self.session
+        if "loss" not in logs:
+            return
+        self.logs.append({name: value for name, value in logs.items() if math.isfinite(value)})
+        if len(self.logs) < session.job.recipe.algo.num_iterations:
+            return
+        self.finish_step(average(self.logs) | self.watch.metrics() | {"updates": float(len(self.logs))})
+        self.logs.clear()
+        try:
+            self._evaluate()
+            session.control.stop_if_any_rank_is_asked(session.ranks.gather)
+        except Stopped:
+            self.stopping = True
+        control.should_save = session.is_save_due() or self.stopping
+
+    def on_save(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        def adopt(checkpoint: Path) -> None:
+            self.session.ranks.barrier()
+            if self.session.ranks.is_main:
+                Path(args.output_dir, f"checkpoint-{state.global_step}").rename(checkpoint / TRL_FOLDER)
+
+        self.session.save(adopt)
+        if self.stopping:
+            raise Stopped
+
+    def _evaluate(self) -> None:
+        model = self.session.policy.model
+        switch_dropout_off(model)
+        with torch.random.fork_rng():  # TRL samples from the global generator, and saves its state
+            self.session.evaluate_if_due()
+        model.train()
+        self.watch = Stopwatch(self.session.ranks.device)

@@ -1,0 +1,73 @@
+"""TRL's GRPOTrainer. It generates and updates, and our rewards score."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+import trl
+
+from algorithms.config.algo import GRPOConfig
+from algorithms.config.job import Job
+from algorithms.control import Control
+from algorithms.grpo import GRPO
+from algorithms.rollout.samples import Completion, Sample, rewards_by_group
+from algorithms.stock_trl.bridge import Bridge, common_options
+from algorithms.training.metrics import Metrics
+from algorithms.training.ranks import Ranks
+from algorithms.training.session import Session
+
+SAME_NAME = {
+    "algo": "num_generations num_iterations beta mask_truncated_completions loss_type scale_rewards epsilon "
+    "epsilon_high importance_sampling_level use_bias_correction_kl",
+    "rollout": "max_completion_length temperature top_k top_p",
+}
+KEPT_METRICS = (
+    *("loss", "grad_norm", "learning_rate", "kl", "entropy", "clip_ratio/"),
+    *("updates", "step_time", "time/", "peak_memory"),
+)
+
+
+@dataclass
+class StockGRPO:
+    config: GRPOConfig
+
+    def run(self, job: Job, ranks: Ranks, control: Control) -> None:
+        recipe = job.recipe
+        same = {
+            name: getattr(getattr(recipe, part), name) for part, names in SAME_NAME.items() for name in names.split()
+        }
+        with Session(job, ranks, control) as session:
+            bridge = ScoringBridge(session, GRPO(self.config))
+            # Rows are passed by number: Arrow would want one type per column, and rewards get the originals.
+            rows = [{"prompt": example.prompt, "row": row} for row, example in enumerate(session.data.train)]
+            options = common_options(session) | same | {"min_p": recipe.rollout.min_p or None, "disable_dropout": True}
+            trainer = trl.GRPOTrainer(
+                model=session.policy.model,
+                processing_class=session.player.tokenizer,
+                reward_funcs=bridge.reward,
+                args=trl.GRPOConfig(**options),
+                train_dataset=datasets.Dataset.from_list(rows),
+            )
+            bridge.train(trainer)
+
+
+class ScoringBridge(Bridge):
+    def __init__(self, session: Session, grpo: GRPO) -> None:
+        super().__init__(session)
+        self.grpo = grpo
+        self.samples: list[Sample] = []
+
+    def reward(self, completion_ids: list[list[int]], row: list[int], **_: Any) -> list[float | None]:
+        session, examples, stop_ids = self.session, self.session.data.train, self.session.player.stop_ids
+        completions = [Completion(ids, [True] * len(ids), truncated=ids[-1] not in stop_ids) for ids in completion_ids]
+        with self.watch.phase("reward"):
+            results = session.collector.score([examples[index] for index in row], completions, session.state)
+        all_rows = [index for share in session.ranks.gather(row) for index in share]
+        self.samples = session.collector.gather([examples[index] for index in all_rows], results)
+        session.check_grader(self.samples)
+        return [sample.score.reward for sample in session.ranks.shares(self.samples)[session.ranks.rank]]
+
+    def finish_step(self, metrics: Metrics) -> None:
+        advantages = self.grpo.advantages(rewards_by_group(self.samples, self.grpo.config.num_generations))
+        kept = {name: value for name, value in metrics.items() if name.startswith(KEPT_METRICS)}
+        self.session.finish_step(self.samples, advantages.flatten().tolist(), kept)

@@ -1,0 +1,41 @@
+"""Forward passes over many completions, shared out among the ranks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from algorithms.control import Control
+from algorithms.models.policy import Pair, Policy
+from algorithms.training.micro_batches import micro_batches
+from algorithms.training.ranks import Ranks
+
+
+@dataclass
+class Passes:
+    ranks: Ranks
+    control: Control
+    max_tokens: int
+
+    def cut(self, pairs: Sequence[Pair], policy: Policy) -> list[list[int]]:
+        """This rank's micro-batches, as indices into `pairs`."""
+        return micro_batches(pairs, self.ranks, self.max_tokens, policy.shares_prefix)
+
+    def stop_if_asked(self) -> None:
+        self.control.stop_if_any_rank_is_asked(self.ranks.gather)
+
+    @torch.no_grad()
+    def everywhere(
+        self, run: Callable[[list[Pair]], Sequence[Tensor | None]], pairs: Sequence[Pair], policy: Policy
+    ) -> list[Tensor]:
+        """Each rank runs its share, and all get what `run` gave for each pair: [outputs, its tokens]."""
+        mine = []
+        for batch in self.cut(pairs, policy):
+            self.stop_if_asked()
+            if batch:
+                outputs = torch.stack([x for x in run([pairs[index] for index in batch]) if x is not None], dim=1).cpu()
+                mine += [
+                    row[:, : len(pairs[index].completion)].numpy() for row, index in zip(outputs, batch, strict=True)
+                ]
+        return [torch.from_numpy(found) for share in self.ranks.gather(mine) for found in share]

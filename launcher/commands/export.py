@@ -1,0 +1,69 @@
+"""launch export."""
+
+import shutil
+from argparse import Namespace
+from pathlib import Path
+
+from algorithms.run_folder import FINAL, TRAINER_STATE, model_files_in
+from launcher.commands.selection import one_run, split_words
+from launcher.runs.model_card import model_card
+from launcher.runs.parents import Saved, best_step
+from launcher.terminal import say, warn
+from rewards.support.errors import InputError, RunError, describe
+from rewards.support.files import appearing_whole, read_json
+
+
+def main(args: Namespace) -> int:
+    store, names, _ = split_words(args)
+    run = one_run(store, names)
+    config = run.config()
+    saved = Saved.chosen(run, args.checkpoint or ("best" if best_step(run) else FINAL))
+    files, state = saved.files(run.shared), read_json(saved.folder / TRAINER_STATE)
+    if state is None:
+        raise InputError(f"Run {run.id} has no final model yet. Export a checkpoint, with --checkpoint last.")
+    step, merge = state["global_step"], bool(args.merge and files.base)
+    default = run.folder / "exports" / f"step-{step}{'-merged' * merge}"
+    target = Path(args.output).expanduser() if args.output else default
+    if args.output and target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} exists, and nothing is overwritten. Give -o a new or empty folder.")
+    if files.base and not merge and run.record.model.saved:
+        warn("warning: These adapters fit only the run that this one started from. Use --merge to share the model.")
+    if merge and config.model.quantization:
+        warn("warning: The adapters were trained on a quantised base. Merged into the exact one, they differ a little.")
+    if args.output or not target.exists():
+        from algorithms.models.inheritance import merged
+        from algorithms.models.loading import load_tokenizer
+
+        with appearing_whole(target) as scratch:
+            try:
+                load_tokenizer(files.tokenizer, config.model).save_pretrained(scratch)
+                if files.base and merge:
+                    model = merged(files.base, str(saved.folder), files.precision, config.model.trust_remote_code)
+                    model.save_pretrained(scratch)
+            except (OSError, ValueError) as error:
+                raise InputError(
+                    f"Cannot export run {run.id}: {describe(error):.200}. It needs free space, and {config.model.path} "
+                    "where the run found it."
+                ) from error
+            for file in [] if merge else model_files_in(saved.folder):
+                shutil.copy(file, scratch)
+            model_card(run, step, is_adapter=bool(files.base) and not merge).save(scratch / "README.md")
+    say(f"Step {step} of run {run.id} is in {target}")
+    if args.push:
+        say(f"Pushed to {_push(target, args.push)}")
+    return 0
+
+
+def _push(folder: Path, repository: str) -> str:
+    """A repository that has to be created is private."""
+    import huggingface_hub
+
+    try:
+        hub = huggingface_hub.HfApi()
+        address = hub.create_repo(repository, private=True, exist_ok=True)
+        hub.upload_folder(repo_id=address.repo_id, folder_path=folder)
+    except Exception as error:
+        raise RunError(
+            f"Could not push to {repository} ({describe(error):.200}). Check the name, and run: hf auth login"
+        ) from error
+    return str(address)

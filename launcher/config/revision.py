@@ -1,0 +1,52 @@
+"""Apply overrides to the config of a run that exists."""
+
+from typing import Any
+
+from launcher.config.composition import Composer
+from launcher.config.schema import RunConfig, value_at, with_values
+from launcher.config.validation import validate
+from rewards.support.errors import InputError
+
+_DICTIONARIES = ("hardware.sbatch", "reward.components", "model.tokenizer_kwargs", "eval.best")
+_BROUGHT_BY_A_DATASET = ("reward", "rollout", "eval")
+
+
+def read_overrides(composer: Composer, overrides: list[str]) -> tuple[RunConfig, list[str]]:
+    """Hydra's reading of them on top of the defaults, and the keys that they name."""
+    parsed = composer.parse(overrides)
+    for override in parsed:
+        if override.is_sweep_override():
+            raise InputError(f"{override.input_line} lists several values. Give one, or quote it: \"key='a,b'\".")
+    composed = composer.compose([override.input_line or "" for override in parsed])
+    return composer.finish(composed, check=False), [override.key_or_group for override in parsed]
+
+
+def revise(config: RunConfig, source: RunConfig, keys: list[str]) -> RunConfig:
+    """With the source's values for just these keys."""
+    changes: dict[str, Any] = {}
+    if "train.num_train_epochs" in keys:
+        changes["train.max_steps"] = None
+    if "hardware.processes" in keys and source.hardware.processes:  # each of these two excludes the other
+        changes["hardware.gpus_per_node"] = None
+    if "hardware.gpus_per_node" in keys and source.hardware.gpus_per_node:
+        changes["hardware.processes"] = None
+    for key in [*keys, *(_BROUGHT_BY_A_DATASET if "dataset" in keys else ())]:
+        if dictionary := next((name for name in _DICTIONARIES if key.startswith(f"{name}.")), None):
+            entry = key.removeprefix(f"{dictionary}.").partition(".")[0]
+            known = changes.get(dictionary, value_at(source if key.partition(".")[0] in keys else config, dictionary))
+            changes[dictionary] = known | {k: v for k, v in value_at(source, dictionary).items() if k == entry}
+        else:
+            changes[key] = value_at(source, key)
+    revised = with_values(config, changes)
+    # A component's YAML hands it a section of the reward's settings, under that section's name.
+    revised.reward.components = {
+        name: with_values(part, {"args": part.args | _sections(revised, part.args)})
+        for name, part in revised.reward.components.items()
+    }
+    validate(revised)
+    return revised
+
+
+def _sections(config: RunConfig, arguments: dict[str, Any]) -> dict[str, Any]:
+    names = arguments.keys() & {"sql", "math", "reconstruction"}
+    return {name: dict(vars(getattr(config.reward, name))) for name in names}

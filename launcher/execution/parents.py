@@ -1,0 +1,51 @@
+"""Before a run starts, see to the runs whose models it needs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from algorithms.models.inheritance import pin
+from launcher.execution.following import wait_for
+from launcher.planning.plan import Plan
+from launcher.planning.slurm_request import Request
+from launcher.runs import parents
+from launcher.runs.run import Attempt
+from launcher.runs.status import Status, statuses
+from launcher.terminal import say
+from rewards.support.errors import RunError
+
+
+def settle_parents(plans: Sequence[Plan]) -> dict[str, Status]:
+    """Keep hold of the models that exist, and wait for those that SLURM cannot wait for. Returns the others."""
+    needs = {
+        (source.inherited, plan.request is not None)
+        for plan in plans
+        for source in plan.sources.all
+        if source.inherited
+    }
+    awaited = {}
+    for files, on_slurm in needs:
+        parent = parents.parent_of(files)
+        if pin(files):
+            continue
+        [status] = statuses([parent])
+        if status.busy and status.job_id and on_slurm:
+            awaited[str(parent.folder)] = status
+            continue
+        say(f"Waiting here for run {parent.id}, whose model is needed.")
+        [status] = wait_for([parent])
+        if not pin(files):
+            raise RunError(f"Run {parent.id} {status.state}, so its model is missing. Resume it, then launch again.")
+    return awaited
+
+
+def after_parents(plan: Plan, attempt: Attempt, awaited: dict[str, Status]) -> Request | None:
+    """The plan's request, made to wait for them. If one fails, SLURM removes the job rather than hold it for ever."""
+    folders = {str(parents.parent_of(source.inherited).folder) for source in plan.sources.all if source.inherited}
+    mine = sorted(folders & awaited.keys())
+    if plan.request is None or not mine:
+        return plan.request
+    attempt.waits_for = {folder: len(awaited[folder].run.record.attempts) for folder in mine}
+    options = dict(plan.request.options)
+    ours = ":".join(["afterok", *(str(awaited[folder].job_id) for folder in mine)])
+    options["dependency"] = f"{options['dependency']},{ours}" if "dependency" in options else ours
+    return replace(plan.request, options=tuple((options | {"kill-on-invalid-dep": "yes"}).items()))

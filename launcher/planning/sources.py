@@ -1,0 +1,97 @@
+"""Find every model that a run names: on the Hub, in a folder, or in another run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from algorithms.config.helpers import helpers_of
+from algorithms.config.job import ModelFiles
+from algorithms.run_folder import FINAL
+from launcher.config.schema import RunConfig, with_values
+from launcher.planning import hub
+from launcher.planning.architecture import known_models
+from launcher.planning.once import Once
+from launcher.planning.plan import Notes, Sources
+from launcher.runs import parents
+from launcher.runs.run import Record
+from launcher.runs.status import statuses
+from launcher.runs.store import Store
+from rewards.support.errors import InputError
+
+MAY_NAME_A_RUN = ("model.path", "algo.ref_model", "algo.ref_model2", "reward.reconstruction.model")
+
+
+@dataclass
+class Finder:
+    once: Once
+
+    def with_runs_resolved(self, config: RunConfig) -> RunConfig:
+        """A run's name or the start of its id becomes its folder, so that every way to name it gives one child."""
+        words = {helper.key: helper.path for helper in helpers_of(config).values()} | {"model.path": config.model.path}
+        found = {key: self._saved(word, config) for key, word in words.items() if key in MAY_NAME_A_RUN}
+        return with_values(config, {key: str(saved) for key, saved in found.items() if saved})
+
+    def _saved(self, word: str, config: RunConfig) -> parents.Saved | None:
+        return self.once(("run", word), lambda: parents.Saved.named(word, Store(config.runs_dir)))
+
+    def find(self, config: RunConfig, notes: Notes) -> Sources:
+        model = config.model
+        source = tokenizer = None
+        try:
+            source = self._locate("model.path", model.path, model.revision, config)
+        except hub.Unavailable as error:
+            if model.path not in self.once("known models", known_models):
+                raise
+            notes.blockers.append(str(error))
+        if name := model.tokenizer:
+            tokenizer = self.once(name, lambda: hub.locate("model.tokenizer", name, "main", "tokenizer_config.json"))
+        elif source and source.inherited:
+            tokenizer = hub.Source(source.name, Path(source.inherited.tokenizer), None)
+        if not (tokenizer or source):
+            notes.deferred.append("Prompt lengths need the tokenizer. Until then dataset.max_prompt_length stands in.")
+        helpers = {}
+        for role, helper in helpers_of(config).items():
+            try:
+                helpers[role] = self._locate(*helper, config)
+            except hub.Unavailable as error:
+                notes.blockers.append(str(error))
+        return self._note_parents(Sources(source, tokenizer or source, helpers), notes)
+
+    def find_again(self, config: RunConfig, record: Record, notes: Notes) -> Sources:
+        """Those that a run was created with."""
+        model = hub.relocate("model.path", config.model.path, record.model)
+        named = helpers_of(config).items()
+        helpers = {role: hub.relocate(helper.key, helper.path, record.helpers[role]) for role, helper in named}
+        tokenizer = hub.Source(model.name, Path(record.model.tokenizer), None)
+        return self._note_parents(Sources(model, tokenizer, helpers), notes)
+
+    def _locate(self, key: str, path: str, revision: str, config: RunConfig) -> hub.Source:
+        def locate() -> hub.Source:
+            if key in MAY_NAME_A_RUN and (saved := self._saved(path, config)):
+                files = saved.files(Store(config.runs_dir).shared, merge=merge)
+                return hub.relocate(key, path, files)
+            source = hub.locate(key, path, revision)
+            if not source.commit:
+                hub.fetch_weights(source)  # only looks, for a local folder
+            return source
+
+        merge = config.algo.trains or key != "model.path"
+        return self.once((key, path, revision, merge), locate)
+
+    def _note_parents(self, sources: Sources, notes: Notes) -> Sources:
+        for source in sources.all:
+            if (files := source.inherited) and not parents.is_saved(files):
+                notes.deferred.append(self.once(files, lambda key=source.key, files=files: _awaited(key, files)))  # type: ignore[misc]
+        return sources
+
+
+def _awaited(key: str, files: ModelFiles) -> str:
+    parent = parents.parent_of(files)
+    if Path(files.saved or "").name != FINAL:
+        raise InputError(f"{key}={files.saved} does not exist. Name one of the checkpoints that run {parent.id} has.")
+    [status] = statuses([parent])
+    if not (status.busy and status.state != "cancelled") and not parents.is_saved(files):
+        raise InputError(
+            f"{key} names run {parent.id}, which is {status.state} and has no final model of step {files.step}. "
+            f"Go on with it first (launch resume {parent.id}), or name a checkpoint, as {parent.id}/checkpoint-N."
+        )
+    return f"The weights of {key} come from run {parent.id}, which is {status.state}. This run will wait for it."

@@ -1,0 +1,95 @@
+"""A run as another run's model. Its own run is the parent, and may not have finished yet."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from algorithms.config.job import ModelFiles
+from algorithms.run_folder import FINAL, TRAINER_STATE, checkpoints_in, step_of
+from launcher.runs.run import RECORD, Run
+from launcher.runs.store import Store
+from rewards.support.errors import InputError
+from rewards.support.files import read_json
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A run's final model, or one of its checkpoints."""
+
+    run_folder: Path
+    name: str = FINAL
+
+    @classmethod
+    def named(cls, word: str, store: Store) -> "Saved | None":
+        """From a run's id, name or folder, perhaps followed by /final or /checkpoint-N. None if it names no run."""
+        head, _, tail = word.rpartition("/")
+        head, name = (head, tail) if re.fullmatch(rf"{FINAL}|checkpoint-\d+", tail) else (word, FINAL)
+        if (Path(head) / RECORD).is_file():
+            return cls(Path(head).resolve(), name)
+        if not head or "/" in head or Path(word).exists():
+            return None
+        found = store.matching(head)
+        if len(found) > 1:
+            raise InputError(f"{head} could be any of the runs {', '.join(run.id for run in found[:10])}. Give the id.")
+        return cls(found[0].folder, name) if found else None
+
+    @classmethod
+    def chosen(cls, run: Run, choice: str) -> "Saved":
+        """By --checkpoint: best, final, last or a step."""
+        steps = list(map(step_of, checkpoints_in(run.folder)))
+        step = {"best": best_step(run), "last": max(steps, default=None)}.get(
+            choice, choice.removeprefix("checkpoint-")
+        )
+        if choice == FINAL:
+            return cls(run.folder)
+        if str(step) not in map(str, steps):
+            hint = "A best one is only kept with eval.best set. " * (choice == "best" and step is None)
+            options = ", ".join([*map(str, steps), FINAL])
+            raise InputError(f"Run {run.id} has no checkpoint {choice}. {hint}Choose --checkpoint from: {options}.")
+        return cls(run.folder, f"checkpoint-{step}")
+
+    @property
+    def folder(self) -> Path:
+        return self.run_folder / self.name
+
+    def __str__(self) -> str:
+        return str(self.run_folder if self.name == FINAL else self.folder)
+
+    def files(self, shared: Path, *, merge: bool = True) -> ModelFiles:
+        """Where a job will find it. Adapters are merged into their base, unless they are only to be evaluated."""
+        run = Run(self.run_folder)
+        config, own = run.config(), run.record.model
+        if not config.algo.trains or run.attempt is None:
+            raise InputError(f"Run {run.id} trains no model. Name one that does.")
+        step = run.attempt.sizes.max_steps if self.name == FINAL else step_of(self.folder)
+        pinned = str(shared / "models" / f"{run.id}-step-{step}")
+        base = own.weights if config.model.lora.r else None
+        return ModelFiles(
+            weights=pinned if base is None else f"{pinned}-merged" if merge else base,
+            tokenizer=own.tokenizer,
+            commit=None,
+            saved=str(self.folder),
+            step=step,
+            pinned=pinned,
+            base=base,
+            adapter=pinned if base and not merge else None,
+            precision=config.model.precision(run.attempt.on_gpu),
+            shape=own.shape or own.weights,
+        )
+
+
+def best_step(run: Run) -> int | None:
+    step: int | None = (read_json(run.folder / TRAINER_STATE) or {}).get("best_global_step")
+    return step
+
+
+def is_saved(files: ModelFiles) -> bool:
+    """Whether the model is there to be had."""
+    if files.saved is None or Path(files.pinned or "").exists():
+        return True
+    return (read_json(Path(files.saved, TRAINER_STATE)) or {}).get("global_step") == files.step
+
+
+def parent_of(files: ModelFiles) -> Run:
+    assert files.saved is not None
+    return Run(Path(files.saved).parent)

@@ -1,0 +1,86 @@
+"""Reward a summary for what a second model, which sees nothing else, can recover of the column `document`."""
+
+import functools
+import math
+import re
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from rewards.config import ReconstructionConfig
+from rewards.rubric import LogExtra, Text, text_of
+from rewards.summaries.similarity import TfIdf, rouge
+
+SUMMARY_FIELD = re.compile(r"\{(?:summary|role1_output)\}")
+
+
+class Reconstructor(Protocol):
+    def write(self, prompts: Sequence[str], step: int) -> list[tuple[str, Any]]:
+        """A sampled continuation of each prompt, and whatever is needed to train on it."""
+
+    def log_likelihoods(self, prompts: Sequence[str], texts: Sequence[str]) -> list[float]:
+        """Per token of each text, after its prompt."""
+
+    def count_tokens(self, text: str) -> int: ...
+
+
+def payoff(config: ReconstructionConfig, similarity: float, weight: float, length_cost: float) -> float:
+    if similarity < config.threshold:
+        return -length_cost
+    return (math.log1p(weight * similarity) if config.acc_scale == "log" else weight * similarity) - length_cost
+
+
+class Reconstruction:
+    needs = ("reconstructor", "corpus")
+
+    def __init__(self, reconstruction: dict[str, Any] | None = None) -> None:
+        self.config = ReconstructionConfig(**(reconstruction or {}))
+        self.tfidf: TfIdf | None = None
+        self.unaided: Callable[..., float] = functools.lru_cache(maxsize=50_000)(self._unaided)
+
+    def __call__(
+        self,
+        completions: list[Text],
+        document: list[str],
+        reconstructor: Reconstructor,
+        corpus: Callable[[], Sequence[str]],
+        trainer_state: Any,
+        log_extra: LogExtra,
+        **_: Any,
+    ) -> list[float]:
+        config, summaries = self.config, [text_of(completion).strip() for completion in completions]
+        prompts = [self._prompt(summary) for summary in summaries]
+        sizes = [max(1, reconstructor.count_tokens(text)) for text in document]
+
+        def shares(texts: Sequence[str]) -> list[float]:
+            return [reconstructor.count_tokens(text) / size for text, size in zip(texts, sizes, strict=True)]
+
+        if config.similarity == "likelihood":
+            aided = zip(reconstructor.log_likelihoods(prompts, document), document, strict=True)
+            similarities = [value - self.unaided(reconstructor, text) for value, text in aided]
+        else:
+            texts, turns = zip(*reconstructor.write(prompts, getattr(trainer_state, "global_step", 0)), strict=True)
+            similarities = self._compare(texts, document, corpus)
+            log_extra("reconstruction", texts)
+            log_extra("reconstruction_length_ratio", shares(texts))
+            log_extra("_reconstructor_turn", turns)
+        similarities = [value if summary else 0.0 for value, summary in zip(similarities, summaries, strict=True)]
+        log_extra("similarity", similarities)
+        log_extra("length_ratio", ratios := shares(summaries))
+        return [
+            payoff(config, similarity, config.accuracy_w, config.len_pen * ratio)
+            for similarity, ratio in zip(similarities, ratios, strict=True)
+        ]
+
+    def _prompt(self, summary: str) -> str:
+        return SUMMARY_FIELD.sub(lambda _: summary, self.config.prompt_template)
+
+    def _unaided(self, reconstructor: Reconstructor, document: str) -> float:
+        """In a pass of its own, so that a remembered value is the same to the bit as one computed after a resume."""
+        return reconstructor.log_likelihoods([self._prompt("")], [document])[0]
+
+    def _compare(self, texts: Sequence[str], documents: list[str], corpus: Callable[[], Sequence[str]]) -> list[float]:
+        if self.config.similarity == "tfidf":
+            self.tfidf = self.tfidf or TfIdf(corpus())
+            return self.tfidf.cosines(texts, documents)
+        return [statistics.fmean(rouge(*pair).values()) for pair in zip(texts, documents, strict=True)]

@@ -1,0 +1,78 @@
+"""TRL's SFT and DPO trainers behind our settings."""
+
+import json
+import math
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from algorithms.control import Stopped
+from rewards.support.errors import InputError
+from tests.support import StopAfter, column, history, weights
+from tests.tiny import save_tiny_model, tiny_tokenizer
+
+PROMPTS = ["abc", "b", "cdef", "dd", "efg", "fa", "gh", "hh", "ia"]
+
+
+@pytest.fixture
+def supervise(train, tmp_path):
+    def run(algo, *words, table=None, **options):
+        table = table or [{"prompt": prompt, "chosen": "aa", "rejected": "bb"} for prompt in PROMPTS]
+        (tmp_path / "rows.json").write_text(json.dumps(table))
+        same = [
+            f"algo={algo}",
+            f"dataset.path={tmp_path / 'rows.json'}",
+            "algo.num_generations=1",
+            "reward.function=null",
+        ]
+        return train(*same, *words, **options)
+
+    return run
+
+
+def test_sft_learns_the_completions_and_not_the_prompts(supervise, tmp_path):
+    folder = save_tiny_model(tmp_path / "plain", attention_dropout=0.0)
+    turns = [[{"role": "user", "content": p}, {"role": "assistant", "content": "aa"}] for p in PROMPTS]
+    words = [f"model.path={folder}", "train.prompts_per_step=6", "train.micro_batch_tokens=30"]
+    run = supervise("sft", *words, table=[{"messages": turn} for turn in turns])
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), tiny_tokenizer()
+    total = 0
+    for prompt in PROMPTS:
+        ids = torch.tensor([[*tokenizer.encode(f"{prompt}.aa."), 0]])
+        total += model(ids, labels=torch.cat([torch.full_like(ids[:, :-4], -100), ids[:, -4:]], 1)).loss.item()
+    assert 6 * column(run, "loss")[0] + 3 * column(run, "eval_loss")[0] == pytest.approx(total, rel=1e-3)
+    assert column(run, "eval_perplexity")[-1] < column(run, "eval_perplexity")[0] / 2
+
+
+@pytest.mark.parametrize(("algo", "lora"), [("sft", 0), ("dpo", 0), ("dpo", 4)])
+def test_a_stopped_run_resumes_to_the_same_weights(supervise, algo, lora):
+    run = supervise(algo, f"model.lora.r={lora}")
+    with pytest.raises(Stopped):
+        supervise(algo, f"model.lora.r={lora}", name="stopped", control=StopAfter(7))
+    resumed = supervise(algo, f"model.lora.r={lora}", name="stopped")
+    assert len(list(resumed.glob("checkpoint-*"))) == 2 and [entry["step"] for entry in history(resumed)] == list(
+        range(7)
+    )
+    torch.testing.assert_close(weights(resumed), weights(run))
+    if algo == "dpo":
+        assert column(run, "loss")[0] == pytest.approx(math.log(2), abs=1e-4) and column(run, "rewards/margins")[-1] > 0
+        assert column(run, "eval_preference_accuracy")[-1] == 1
+
+
+def test_trls_options_pass_through(supervise):
+    assert column(supervise("dpo", "+algo.args.loss_type=[hinge]", "train.max_steps=1"), "loss") == [pytest.approx(1)]
+
+
+@pytest.mark.parametrize(
+    ("algo", "option", "advice"),
+    [
+        ("sft", "pakcing=true", "Did you mean packing"),
+        ("sft", "learning_rate=0.1", "use the train settings"),
+        ("sft", "push_to_hub=true", "use launch export"),
+        ("dpo", "loss_type=[sigmod]", "TRL rejects.*sigmod"),
+    ],
+)
+def test_a_wrong_option_is_refused_by_the_plan(supervise, algo, option, advice):
+    with pytest.raises(InputError, match=advice):
+        supervise(algo, f"+algo.args.{option}")
