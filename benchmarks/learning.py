@@ -29,9 +29,9 @@ CASES = {  # overrides, and the metrics to show
     ),
 }
 GAME = (
-    "algo=summary_game model=gpt2 dataset.limit=200 dataset.eval_size=24 dataset.max_prompt_length=64 "
-    "rollout.max_completion_length=16 reward.reconstruction.max_length=24 train.prompts_per_step=2 "
-    "algo.num_generations=4 algo.num_iterations=1 train.max_steps=24"
+    "algo=summary_game model=gpt2 dataset.limit=200 dataset.max_prompt_length=48 rollout.max_completion_length=12 "
+    "reward.reconstruction.max_length=20 train.prompts_per_step=2 algo.num_generations=8 algo.num_iterations=1 "
+    "train.max_steps=20 train.learning_rate=1e-3 dataset.eval_size=24 eval.temperature=1 eval.num_samples=2"
 )
 for similarity in ("rouge", "likelihood"):  # these need dataset.path=FILE, or the Hub
     CASES[f"game-{similarity}"] = (

@@ -2,6 +2,7 @@ import json
 import os
 import random
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -19,6 +20,13 @@ def private_cache():
     with tempfile.TemporaryDirectory() as folder:
         os.environ["RL_LAUNCH_CACHE"] = folder
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_start(tmp_path_factory):
+    os.environ["RL_LAUNCH_TEST_SCANS"] = str(tmp_path_factory.mktemp("scans"))
+    folders = [str(Path(__file__).with_name("quick_start")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 @pytest.fixture(scope="session", autouse=True)

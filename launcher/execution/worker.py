@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import logging
 import os
 import signal
@@ -104,9 +105,12 @@ class Worker:
 
     def _train(self, config: RunConfig) -> int:
         run, attempt = self.run, self.attempt
+        gc.disable()  # importing makes millions of objects that all stay, and looking through them takes a second
         from algorithms import loop
         from algorithms.training.ranks import Ranks
 
+        gc.freeze()
+        gc.enable()
         Watchdog(run, attempt, self.rank, self.control, parse_duration(config.hardware.stall_timeout) or 0).start()
         plugins.frozen_copies |= {Path(file): run.shared / copy for file, copy in attempt.user_code.items()}
         job = Job(
