@@ -38,6 +38,10 @@ OPTIONS: dict[tuple[str, ...], tuple[tuple[str, ...], dict[str, Any]]] = {
     ),
     ("--checkpoint",): (("eval", "export"), {"help": "best, final, last or a step", "metavar": "WHICH"}),
     ("--merge",): (("export",), {"help": "fold adapters into their base"}),
+    ("--dtype",): (
+        ("export",),
+        {"help": "of merged weights (default float32, which loses nothing)", "choices": ["float32", "bfloat16"]},
+    ),
     ("-o", "--output"): (("export",), {"help": "where to (default: exports/ in the run's folder)", "metavar": "DIR"}),
     ("--push",): (("export",), {"help": "also upload it to this Hub repository", "metavar": "USER/NAME"}),
     ("-c", "--cfg"): (("",), {"help": "print the composed config and exit", "choices": ["job", "hydra", "all"]}),

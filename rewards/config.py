@@ -1,6 +1,6 @@
 """The `reward` settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le
@@ -96,6 +96,21 @@ class RewardConfig:
     math: MathConfig = field(default_factory=MathConfig)
     model: RewardModelConfig = field(default_factory=RewardModelConfig)
     reconstruction: ReconstructionConfig = field(default_factory=ReconstructionConfig)
+
+    def with_current_sections(self) -> "RewardConfig":
+        """A component's YAML hands it a copy of a section, under that section's name. Renew those after a change."""
+        sections = {name: dict(vars(getattr(self, name))) for name in ("sql", "math", "reconstruction")}
+        components = {
+            name: replace(
+                part,
+                args={
+                    key: sections.get(key, value) if isinstance(value, dict) else value
+                    for key, value in part.args.items()
+                },
+            )
+            for name, part in self.components.items()
+        }
+        return replace(self, components=components)
 
     def all_components(self) -> dict[str, Component]:
         own = {short_name(self.function): Component(self.function)} if self.function else {}

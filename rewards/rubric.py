@@ -111,6 +111,14 @@ def needs_of(component: Component) -> tuple[str, ...]:
     return tuple(getattr(plugins.load(component._target_), "needs", ()))
 
 
+def missing_columns(component: Component, columns: Mapping[str, Any]) -> list[str]:
+    """The keywords that it cannot do without and would not get. This needs no call, and so none of its helpers."""
+    given = {*_trl_arguments([]), "trainer_state", "log_extra", "log_metric", *needs_of(component), *columns}
+    parameters = inspect.signature(_build("", component)).parameters.values()
+    required = (p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
+    return [name for name in required if name not in given]
+
+
 def _build(name: str, component: Component) -> Callable[..., Any]:
     target: Any = plugins.load(component._target_)
     is_class = inspect.isclass(target)

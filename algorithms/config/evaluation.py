@@ -21,6 +21,8 @@ _BERTSCORE_LAYERS = {"roberta-large": 17, "roberta-base": 10, "bert-base-uncased
 
 @dataclass
 class EvalConfig:
+    limit: Annotated[int | None, Ge(1)] = None
+    """Evaluate only the first so many held-out rows."""
     temperature: Annotated[float, Ge(0)] = 0.0
     """0 decodes greedily."""
     top_k: Annotated[int, Ge(0)] = 0

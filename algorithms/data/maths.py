@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 
 from algorithms.data.examples import Example
 from algorithms.data.sources import Row
@@ -13,6 +14,7 @@ from rewards.support.errors import InputError
 PROBLEM_COLUMNS = ("problem", "question", "input", "prompt")
 SOLUTION_COLUMNS = ("solution", "output", "response")
 ANSWER_COLUMNS = ("gold_answer", "gold", "final_answer", "answer")
+_GSM8K_RESULT = re.compile(r"#### *([^\s#]+)\Z")  # and not a Markdown heading
 
 
 class Maths(Task):
@@ -28,7 +30,7 @@ class Maths(Task):
         if not solution and _marked_answer(stated):  # GSM8K's answer is the worked solution
             solution = stated
         columns = row.columns | {"problem": problem, "solution": solution, "gold_answer": answer}
-        gold = solution.partition("####")[0].strip()
+        gold = _GSM8K_RESULT.sub("", solution).strip()
         if (last_box(gold) or [None])[0] != answer:
             gold = f"{gold}\nThe answer is $\\boxed{{{answer}}}$.".strip()
         return Example(row.source, self.prompt(row.source, columns), columns, gold=gold)
@@ -46,8 +48,8 @@ class Maths(Task):
 
 
 def _marked_answer(text: str) -> str | None:
-    if "####" in text:
-        return text.rpartition("####")[2].strip().replace(",", "")
+    if result := _GSM8K_RESULT.search(text):
+        return result[1].replace(",", "")
     box = last_box(text)
     return box and box[0]
 

@@ -1,6 +1,7 @@
 """Make a dataset ready for a job: read it, drop what cannot be learnt from, hold some out, and tokenise."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -45,7 +46,7 @@ def what_decides_the_data(recipe: Recipe) -> list[Any]:
     reward, algo, gold = recipe.reward, recipe.algo, _needs_gold(recipe)
     return [
         *(recipe.dataset, reward.sql, reward.math, reward.reconstruction.tfidf_corpus, recipe.rollout.tools),
-        *(recipe.train.evaluates, recipe.eval.prompt_template, algo.trains, gold),
+        *(recipe.train.evaluates, recipe.eval.prompt_template, recipe.eval.limit, algo.trains, gold),
         any(gold) and (recipe.rollout.max_completion_length, algo.is_supervised, algo.needs_rejected),
     ]
 
@@ -62,15 +63,21 @@ def prepare(recipe: Recipe, tokenizer: Any) -> Prepared:
     if template := recipe.eval.prompt_template:
         eval_task = open_task(replace(config, prompt_template=template), recipe.reward)
     # Split before dropping rows, so that models with different tokenizers are evaluated on the same ones.
-    splits, corpora = _read_splits(recipe, task, eval_task), read_corpora(recipe)
+    splits = _read_splits(recipe, task, eval_task)
+    corpora = read_corpora(recipe, splits.held_out)
+    splits.held_out = splits.held_out[: recipe.eval.limit]
     rows = [(example.prompt, example.columns) for example in splits.everything]
     fingerprint = digest([rows, task.fingerprint(splits.everything), corpora])
     parts = [task.screen(examples, findings) for examples in (splits.train, splits.held_out)]
     about_tools = instructions(recipe.rollout.tools)
     if tokenizer is not None:
         parts = [
-            Tokenizing(recipe, owner, tokenizer, about_tools, findings).apply(examples, with_gold=with_gold)
-            for owner, examples, with_gold in zip((task, eval_task), parts, _needs_gold(recipe), strict=True)
+            Tokenizing(recipe, owner, tokenizer, about_tools, findings).apply(
+                examples, with_gold=with_gold, whole=whole
+            )
+            for owner, examples, with_gold, whole in zip(
+                (task, eval_task), parts, _needs_gold(recipe), (recipe.algo.is_supervised, False), strict=True
+            )
         ]
     needed = parts[0] if recipe.algo.trains else parts[1]
     if not needed:
@@ -79,12 +86,18 @@ def prepare(recipe: Recipe, tokenizer: Any) -> Prepared:
     return Prepared(Splits(parts[0], parts[1], corpora), findings, fingerprint, rendered)
 
 
-def read_corpora(recipe: Recipe) -> dict[str, list[str]]:
+def read_corpora(recipe: Recipe, held_out: Sequence[Example] = ()) -> dict[str, list[str]]:
+    """A corpus that is the dataset itself leaves out the held-out rows."""
     named = {
         "search": ("rollout.tools.search_corpus", recipe.rollout.tools.search_corpus),
         "tfidf": ("reward.reconstruction.tfidf_corpus", recipe.reward.reconstruction.tfidf_corpus),
     }
-    return {use: read_corpus(key, path) for use, (key, path) in named.items() if path}
+    data, sources = recipe.dataset, {example.source for example in held_out if not recipe.dataset.eval_path}
+    return {
+        use: read_corpus(key, path, data.split, data.subset, sources) if path == data.path else read_corpus(key, path)
+        for use, (key, path) in named.items()
+        if path
+    }
 
 
 def _why_nothing_is_left(config: DatasetConfig, splits: Splits, findings: Findings) -> str:

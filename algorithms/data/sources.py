@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,13 +66,15 @@ def read_rows(path: str, split: str, limit: int | None = None, subset: str | Non
     return taken
 
 
-def read_corpus(key: str, path: str) -> list[str]:
+def read_corpus(
+    key: str, path: str, split: str = "train", subset: str | None = None, without: Container[str] = ()
+) -> list[str]:
     """Passages: a text file's between empty lines, or each row's text. `key` is the setting that names them."""
     if path.lower().endswith(".txt"):
         texts = re.split(r"\n\s*\n", read_text(Path(path)))
     else:
         try:
-            texts = [_passage(row) for row in read_rows(path, "train")]
+            texts = [_passage(row) for row in read_rows(path, split, subset=subset) if row.source not in without]
         except InputError as error:
             raise InputError(f"{key}={path} cannot be used. {str(error).replace('dataset.path', key)}") from error
     passages = [text.strip() for text in texts if re.search(r"[^\W_]", text)]

@@ -18,11 +18,11 @@ class Tokenizing:
     instructions: str | None  # about tools
     findings: Findings
 
-    def apply(self, examples: list[Example], *, with_gold: bool) -> list[Example]:
-        """Those that fit."""
+    def apply(self, examples: list[Example], *, with_gold: bool, whole: bool) -> list[Example]:
+        """Those that fit. A gold completion that is too long is cut, unless it is needed `whole`."""
         kept = []
         for example in examples:
-            if reason := self._prompt(example) or (with_gold and self._gold(example)):
+            if reason := self._prompt(example) or (with_gold and self._gold(example, whole)):
                 self.findings.dropped[reason].append(example.source)
             else:
                 kept.append(example)
@@ -41,7 +41,7 @@ class Tokenizing:
             if not self.task.shorten(example, excess, self.tokenizer):
                 return f"the prompt is over dataset.max_prompt_length={limit}"
 
-    def _gold(self, example: Example) -> str | None:
+    def _gold(self, example: Example, whole: bool) -> str | None:
         recipe, limit = self.recipe, self.recipe.rollout.max_completion_length
         if not example.gold:
             return "there is no gold completion (in a column named completion, chosen or messages)"
@@ -55,7 +55,7 @@ class Tokenizing:
         gold_ids, rejected_ids = (self._completion(example, text) for text in (example.gold, example.rejected))
         if recipe.algo.needs_rejected and not rejected_ids:
             return "there is no rejected completion (in a column named rejected)"
-        if recipe.algo.is_supervised and max(len(gold_ids), len(rejected_ids)) > limit:
+        if whole and max(len(gold_ids), len(rejected_ids)) > limit:
             return f"a completion is over rollout.max_completion_length={limit}"
         example.demonstration, example.rejected_ids = [prompt_ids, gold_ids[:limit]], rejected_ids[:limit]
         return None

@@ -31,10 +31,10 @@ class Reconstructor:
         referee = Referee(replace(own.rollout, max_total_length=self.context), self.player.stop_ids, self.tokenizer)
         self.engine = Engine(self.player.policy, referee, self.batch_size, beat)
 
-    def write(self, prompts: Sequence[str], step: int) -> list[tuple[str, Any]]:
-        """Random numbers follow from the prompt, so a text does not depend on the rank that writes it."""
+    def write(self, prompts: Sequence[str]) -> list[tuple[str, Any]]:
+        """Random numbers follow from the prompt, so a summary's reward does not depend on the rank or the step."""
         seed = self.player.recipe.seed
-        requests = {p: Request(self._prompt_ids(p), (seed, step, zlib.crc32(p.encode()))) for p in prompts}
+        requests = {p: Request(self._prompt_ids(p), (seed, zlib.crc32(p.encode()))) for p in prompts}
         written = dict(zip(requests, self.engine.generate(list(requests.values())), strict=True))
         return [(self.engine.referee.texts(written[p])[0].strip(), (requests[p].prompt, written[p])) for p in prompts]
 

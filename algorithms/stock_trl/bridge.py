@@ -17,6 +17,7 @@ from algorithms.stock_trl.options import SAME_NAME
 from algorithms.training.metrics import Metrics, Stopwatch, average
 from algorithms.training.optimizer import optimizer_class
 from algorithms.training.session import Session
+from rewards.support.errors import RunError
 
 TRL_FOLDER = "trl"  # inside a checkpoint of ours
 
@@ -97,6 +98,11 @@ class Bridge(TrainerCallback):
         session = self.session
         if "loss" not in logs:
             return
+        if not all(math.isfinite(logs.get(name, 0.0)) for name in ("loss", "grad_norm")):  # and TRL has applied it
+            raise RunError(
+                f"The gradient of step {session.step + 1} was not finite. No checkpoint holds its effect. "
+                "Try a lower train.learning_rate."
+            )
         self.logs.append({name: value for name, value in logs.items() if math.isfinite(value)})
         if len(self.logs) < session.job.recipe.algo.num_iterations:
             return

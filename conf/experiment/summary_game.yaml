@@ -7,6 +7,8 @@
 # - the original gives no lengths for training: a summary has up to 64 tokens here, and a reconstruction 128.
 defaults:
   - override /model: gpt2
+  - override /dataset: xsum
+  - override /reward: reconstruction
   - override /algo: summary_game
 seed: 0
 model:
@@ -27,6 +29,7 @@ train:
   eval_steps: 125
   save_steps: 125
 eval:
+  limit: 20000
   prompt_template: "{text}\nTL;DR:"
   min_completion_length: 15
   max_completion_length: 40

@@ -5,36 +5,40 @@ import json
 import sys
 from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
 
 from algorithms.config.algo import EvaluateConfig
 from algorithms.config.model import LoraConfig
 from algorithms.config.train import TrainConfig
-from algorithms.run_folder import FINAL
 from launcher.commands.launch import finish
 from launcher.commands.selection import one_run, split_words
 from launcher.config.composition import Composer
 from launcher.config.points import Point, expand
 from launcher.config.revision import read_overrides, revise
-from launcher.config.schema import RunConfig
+from launcher.config.schema import RunConfig, with_values
 from launcher.config.validation import validate
 from launcher.execution.summary import evaluations_of
 from launcher.runs.parents import Saved
 from launcher.runs.run import Run
 from launcher.runs.store import Store
-from launcher.terminal import say
+from launcher.terminal import say, warn
 from rewards.support.errors import InputError
 
-HELD_OUT = {"dataset", "dataset.path", "dataset.eval_path", "dataset.eval_split"}
+NEW_ROWS = {"dataset", "dataset.path", "dataset.eval_path", "dataset.eval_split"}
+OF_TRAINING = ("algo", "train", "model.lora", "eval.best", "wandb")
+OF_BOTH = ("train.micro_batch_tokens", "train.log_columns")
+DECODING = ("temperature", "top_k", "top_p", "min_p", "max_completion_length", "min_completion_length")
 
 
 def main(args: Namespace) -> int:
     store, names, overrides = split_words(args, overrides_allowed=True)
     composer = Composer(args.config_dir)
     keys = {override.key_or_group for override in composer.parse(overrides)}
+    _refuse_idle_keys(keys, of_run=bool(names))
     if names:
         run = one_run(store, names)
         store, label = Store(run.folder.parent), run.record.name
-        config = _of_run(Saved.chosen(run, args.checkpoint or FINAL), composer, overrides, keys)
+        config = _of_run(Saved.chosen(run, args.checkpoint), composer, overrides, keys)
     elif args.checkpoint or not overrides:
         raise InputError(
             "Name a run, as launch eval RUN, or a base model, as launch eval model=smol135m dataset=gsm8k."
@@ -42,6 +46,8 @@ def main(args: Namespace) -> int:
     else:
         [point] = expand(composer, overrides, multirun=False)
         config, label = point.config, point.label.partition("-")[2]
+    if "dataset.path" in keys and Path(config.dataset.path or "").is_file() and not any("eval_" in key for key in keys):
+        config.dataset.eval_path, config.dataset.eval_split = config.dataset.path, None  # all of it, not a share
     config = _only_evaluating(replace(config, runs_dir=str(store.folder)))
     validate(config)
     from launcher.execution.dispatch import Dispatcher
@@ -59,16 +65,32 @@ def main(args: Namespace) -> int:
     return code
 
 
+def _refuse_idle_keys(keys: set[str], *, of_run: bool) -> None:
+    for key in sorted(keys):
+        section, _, name = key.partition(".")
+        if of_run and key in ("algo", "experiment", "model", "model.path", "model.revision"):
+            raise InputError(f"{key} is settled by the run. Leave it out, or leave out the run.")
+        if of_run and key.startswith("reward.components") and not keys & {"reward", "dataset"}:
+            raise InputError(f"{key} needs the reward that it changes. Name that too, as reward=NAME.")
+        if section == "rollout" and name in DECODING:
+            raise InputError(f"{key} is for training. Evaluation decodes by eval.{name.replace('min_p', 'top_p')}.")
+        if key != "algo" and f"{key}.".startswith(tuple(f"{start}." for start in OF_TRAINING)) and key not in OF_BOTH:
+            raise InputError(f"{key} is for training, and would do nothing in an evaluation. Leave it out.")
+
+
 def _of_run(saved: Saved, composer: Composer, overrides: list[str], keys: set[str]) -> RunConfig:
     run = Run(saved.run_folder)
-    for key in keys:
-        if key.partition(".")[0] in ("algo", "experiment") or key in ("model", "model.path", "model.revision"):
-            raise InputError(f"{key} is settled by run {run.id}. Leave it out, or leave out the run.")
     trained = replace(run.config(), name=None)
-    if not (trained.train.evaluates or keys & HELD_OUT or trained.dataset.eval_path or trained.dataset.eval_split):
-        raise InputError(f"Run {run.id} held no rows out. Name some that it has not seen, with dataset.eval_path=FILE.")
+    if not (trained.train.evaluates or keys & NEW_ROWS or trained.dataset.eval_path or trained.dataset.eval_split):
+        raise InputError(f"Run {run.id} held no rows out. Name some that it has not seen, with dataset.path=FILE.")
+    if trained.algo.trained_helpers:
+        warn(f"warning: The reward uses the {trained.algo.trained_helpers[0]} that run {run.id} started from.")
     config = revise(trained, *read_overrides(composer, overrides))
-    return replace(config, model=replace(config.model, path=str(saved), revision="main"))
+    if keys & NEW_ROWS and "dataset.limit" not in keys:
+        config = with_values(config, {"dataset.limit": None})
+    elif "dataset.limit" in keys and not keys & NEW_ROWS:  # fewer rows would be split anew
+        config = with_values(config, {"dataset.limit": trained.dataset.limit, "eval.limit": config.dataset.limit})
+    return with_values(config, {"model.path": str(saved), "model.revision": "main"})
 
 
 def _only_evaluating(config: RunConfig) -> RunConfig:

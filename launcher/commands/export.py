@@ -4,10 +4,10 @@ import shutil
 from argparse import Namespace
 from pathlib import Path
 
-from algorithms.run_folder import FINAL, TRAINER_STATE, model_files_in
+from algorithms.run_folder import TRAINER_STATE, model_files_in
 from launcher.commands.selection import one_run, split_words
 from launcher.runs.model_card import model_card
-from launcher.runs.parents import Saved, best_step
+from launcher.runs.parents import Saved
 from launcher.terminal import say, warn
 from rewards.support.errors import InputError, RunError, describe
 from rewards.support.files import appearing_whole, read_json
@@ -17,13 +17,17 @@ def main(args: Namespace) -> int:
     store, names, _ = split_words(args)
     run = one_run(store, names)
     config = run.config()
-    saved = Saved.chosen(run, args.checkpoint or ("best" if best_step(run) else FINAL))
+    saved = Saved.chosen(run, args.checkpoint)
     files, state = saved.files(run.shared), read_json(saved.folder / TRAINER_STATE)
     if state is None:
         raise InputError(f"Run {run.id} has no final model yet. Export a checkpoint, with --checkpoint last.")
     step, merge = state["global_step"], bool(args.merge and files.base)
-    default = run.folder / "exports" / f"step-{step}{'-merged' * merge}"
-    target = Path(args.output).expanduser() if args.output else default
+    default = run.folder / "exports" / f"step-{step}{'-merged' * merge}{f'-{args.dtype}' if args.dtype else ''}"
+    target = Path(args.output).expanduser().resolve() if args.output else default
+    if target == Path.cwd():
+        raise InputError("An export is a folder of its own. Give -o a new one, as -o my-model.")
+    if args.dtype and not merge:
+        raise InputError("--dtype is for adapters that are merged. Add --merge, or leave it out.")
     if args.output and target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists, and nothing is overwritten. Give -o a new or empty folder.")
     if files.base and not merge and run.record.model.saved:
@@ -38,7 +42,9 @@ def main(args: Namespace) -> int:
             try:
                 load_tokenizer(files.tokenizer, config.model).save_pretrained(scratch)
                 if files.base and merge:
-                    model = merged(files.base, str(saved.folder), files.precision, config.model.trust_remote_code)
+                    model = merged(
+                        files.base, str(saved.folder), args.dtype or "float32", config.model.trust_remote_code
+                    )
                     model.save_pretrained(scratch)
             except (OSError, ValueError) as error:
                 raise InputError(

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from algorithms.config.evaluation import PERPLEXITY
 from launcher.config.composition import Composer
 from launcher.config.schema import RunConfig, value_at, with_values
 from launcher.config.validation import validate
 from rewards.support.errors import InputError
 
 _DICTIONARIES = ("hardware.sbatch", "reward.components", "model.tokenizer_kwargs", "eval.best")
-_BROUGHT_BY_A_DATASET = ("reward", "rollout", "eval")
 
 
 def read_overrides(composer: Composer, overrides: list[str]) -> tuple[RunConfig, list[str]]:
@@ -23,14 +23,14 @@ def read_overrides(composer: Composer, overrides: list[str]) -> tuple[RunConfig,
 
 def revise(config: RunConfig, source: RunConfig, keys: list[str]) -> RunConfig:
     """With the source's values for just these keys."""
-    changes: dict[str, Any] = {}
+    changes = _brought_by_the_dataset(config, source) if "dataset" in keys else {}
     if "train.num_train_epochs" in keys:
         changes["train.max_steps"] = None
     if "hardware.processes" in keys and source.hardware.processes:  # each of these two excludes the other
         changes["hardware.gpus_per_node"] = None
     if "hardware.gpus_per_node" in keys and source.hardware.gpus_per_node:
         changes["hardware.processes"] = None
-    for key in [*keys, *(_BROUGHT_BY_A_DATASET if "dataset" in keys else ())]:
+    for key in keys:
         if dictionary := next((name for name in _DICTIONARIES if key.startswith(f"{name}.")), None):
             entry = key.removeprefix(f"{dictionary}.").partition(".")[0]
             known = changes.get(dictionary, value_at(source if key.partition(".")[0] in keys else config, dictionary))
@@ -38,15 +38,14 @@ def revise(config: RunConfig, source: RunConfig, keys: list[str]) -> RunConfig:
         else:
             changes[key] = value_at(source, key)
     revised = with_values(config, changes)
-    # A component's YAML hands it a section of the reward's settings, under that section's name.
-    revised.reward.components = {
-        name: with_values(part, {"args": part.args | _sections(revised, part.args)})
-        for name, part in revised.reward.components.items()
-    }
+    revised.reward = revised.reward.with_current_sections()
     validate(revised)
     return revised
 
 
-def _sections(config: RunConfig, arguments: dict[str, Any]) -> dict[str, Any]:
-    names = arguments.keys() & {"sql", "math", "reconstruction"}
-    return {name: dict(vars(getattr(config.reward, name))) for name in names}
+def _brought_by_the_dataset(config: RunConfig, source: RunConfig) -> dict[str, Any]:
+    """Its reward, lengths and metrics. Tools, stop rules and the way of decoding stay the run's."""
+    keys = ["reward", "eval.prompt_template", "eval.group_by"]
+    keys += [f"{section}.{end}_completion_length" for section in ("rollout", "eval") for end in ("min", "max")]
+    metrics = [name for name in config.eval.metrics if name == PERPLEXITY] + source.eval.metrics
+    return {key: value_at(source, key) for key in keys} | {"eval.metrics": list(dict.fromkeys(metrics))}

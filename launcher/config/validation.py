@@ -106,6 +106,8 @@ def _algo_problems(config: RunConfig) -> Iterator[str]:
         for name in ("num_generations", "num_iterations", "mini_batch_size", "mask_truncated_completions", "beta"):
             if getattr(algo, name) != getattr(idle, name):
                 yield f"algo.{name} does nothing in supervised training. A step is train.prompts_per_step rows."
+        if algo.args.get("packing") and not config.train.max_steps:
+            yield "With packing a step takes packed rows, so epochs do not give its number. Set train.max_steps."
         if algo.needs_rejected and not algo.beta:
             yield "DPO learns nothing at algo.beta=0. The usual value is 0.1."
     elif algo.runs_stock_trl:

@@ -177,7 +177,7 @@ def _hardware(plan: Plan) -> None:
 def _disk(plan: Plan) -> None:
     work = plan.workload
     shortage = f"{plan.config.runs_dir} has {plan.free_disk / GB:.1f} GB free"
-    if (least := work.checkpoint_bytes + work.model_file_bytes) > plan.free_disk:
+    if (least := work.checkpoint_bytes + work.model_file_bytes + sum(work.merged_bytes)) > plan.free_disk:
         plan.notes.blockers.append(
             f"{shortage}, and one checkpoint with the final model takes {least / GB:.1f}. Set runs_dir."
         )

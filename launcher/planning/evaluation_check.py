@@ -1,10 +1,14 @@
 """Check the eval settings against the data, before a job finds out at its first evaluation."""
 
+import copy
 from collections.abc import Collection
+from dataclasses import replace
 
 from algorithms.config.evaluation import METRICS, PERPLEXITY
-from algorithms.data.examples import Example
+from algorithms.data.examples import Example, Splits
+from algorithms.data.prepare import Prepared
 from launcher.config.schema import RunConfig
+from launcher.runs.run import Run
 from rewards.support.errors import InputError, suggest
 
 MAX_GROUPS = 50
@@ -34,6 +38,26 @@ def check_evaluation(config: RunConfig, held_out: list[Example], logged: Collect
     known |= {*_ALWAYS, *(f"pass@{k}" for k in settings.ks)} if components else set()
     known |= {"reward"} if config.reward.all_components() else set()
     known |= {PERPLEXITY, "loss", "preference_accuracy"} if PERPLEXITY in settings.metrics else set()
-    for name in settings.best:
+    for name, weight in settings.best.items():
+        if name.removeprefix("eval_") in (PERPLEXITY, "loss") and weight > 0:
+            raise InputError(f"eval.best.{name}={weight:g} would keep the worst checkpoint. Give it a negative weight.")
         if name.removeprefix("eval_") not in known and "=" not in name:
             raise InputError(f"eval.best has {name}, which is not evaluated. See eval.metrics. {suggest(name, known)}")
+
+
+def as_unseen_by(run: Run, config: RunConfig, data: Prepared) -> Prepared:
+    """For evaluating a run on a share of its own dataset. The share is drawn anew, and the file may have grown."""
+    file, dataset = run.shared / run.record.examples, config.dataset
+    if not file.exists():
+        return data
+    trained, held_out, corpora = Splits.read(file).train, data.splits.held_out, data.splits.corpora
+    if config.reward.reconstruction.similarity == "tfidf" and "tfidf" not in corpora:
+        corpora = corpora | {"tfidf": [e.columns["document"] for e in trained if "document" in e.columns]}
+    findings = copy.deepcopy(data.findings)
+    if dataset.path == run.config().dataset.path and not (dataset.eval_path or dataset.eval_split):
+        seen = {example.source for example in trained}
+        if repeats := [example.source for example in held_out if example.source in seen]:
+            findings.dropped[f"run {run.id} trained on the same"] = repeats
+        if not (held_out := [example for example in held_out if example.source not in seen]):
+            raise InputError(f"Run {run.id} trained on all of these rows. Name others, with dataset.path=FILE.")
+    return replace(data, splits=Splits([], held_out, corpora), findings=findings)

@@ -87,7 +87,9 @@ def _data(plan: Plan) -> Iterator[str]:
         yield f"{len(splits.train):,} prompts to train on, {len(splits.held_out):,} held out"
     else:
         named = plan.config.dataset.eval_path or plan.config.dataset.eval_split
-        yield f"{len(splits.held_out):,} held-out prompts" + ("" if named else "; dataset.eval_path takes a whole file")
+        yield f"{len(splits.held_out):,} held-out prompts" + (
+            "" if named else "; dataset.eval_split or eval_path names others"
+        )
     if plan.data.longest_prompt:
         lengths = [len(example.prompt_ids) for example in splits.everything]
         yield f"prompt tokens: {min(lengths)} least, {statistics.median(lengths):.0f} median, {max(lengths)} most"

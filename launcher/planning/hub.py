@@ -38,6 +38,11 @@ class Source:
         return ModelFiles(str(self.folder), str((tokenizer or self).folder), self.commit)
 
     @property
+    def needs_merging(self) -> bool:
+        files = self.inherited
+        return bool(files and files.base and not files.adapter and not Path(files.weights).exists())
+
+    @property
     def has_tokenizer(self) -> bool:
         return any(any(self.folder.glob(pattern)) for pattern in VOCABULARIES)
 
@@ -114,5 +119,5 @@ def _download(name: str, commit: str, patterns: list[str]) -> None:
 def _unavailable(key: str, name: str, revision: str, error: Exception) -> Unavailable:
     return Unavailable(
         f"Cannot fetch {key}={name} at revision {revision} from the Hub ({type(error).__name__}). Check the name "
-        f"and the connection, run `hf auth login` if the model is gated, or set {key} to a local folder."
+        f"and the connection, run `hf auth login` if the model is gated, or set {key} to a local folder or a run."
     )

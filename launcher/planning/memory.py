@@ -31,6 +31,7 @@ class Workload:
     prompt: int  # tokens
     shared: bool
     helpers: dict[str, HelperSize] = field(default_factory=dict)
+    merges: tuple[str, ...] = ()  # the models that are another run's adapters, to be merged first; "" is the policy
 
     # ---- Sizes
 
@@ -195,7 +196,12 @@ class Workload:
         rank = 4 * GB + (4 + self.state_bytes) * self.trained_per_rank + self.model_file_bytes
         if self.offloads:
             rank += (10 + self.state_bytes) * self.trained_per_rank
-        return rank * self.placement.ranks_per_node
+        return rank * self.placement.ranks_per_node + 1.2 * max(self.merged_bytes, default=0)
+
+    @property
+    def merged_bytes(self) -> list[float]:
+        """Rank 0 builds each in host memory, and writes it beside the runs."""
+        return [(self.helpers[role].values if role else self.model.parameters) * self.width for role in self.merges]
 
     @property
     def model_file_bytes(self) -> float:
@@ -209,4 +215,6 @@ class Workload:
     @property
     def disk_bytes(self) -> float:
         """An old checkpoint is only removed once the new one is whole."""
-        return (self.config.train.save_total_limit + 1 + bool(self.config.eval.best)) * self.checkpoint_bytes
+        return (self.config.train.save_total_limit + 1 + bool(self.config.eval.best)) * self.checkpoint_bytes + sum(
+            self.merged_bytes
+        )

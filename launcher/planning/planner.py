@@ -18,7 +18,7 @@ from launcher.config.schema import RunConfig, flatten, to_plain
 from launcher.config.secrets import refuse_secrets, secrets_in_environment
 from launcher.planning import checks, hub
 from launcher.planning.architecture import Architecture, inspect_model
-from launcher.planning.evaluation_check import check_evaluation
+from launcher.planning.evaluation_check import as_unseen_by, check_evaluation
 from launcher.planning.helpers import check_same_vocabulary, inspect_helper
 from launcher.planning.memory import Workload
 from launcher.planning.once import Once
@@ -29,6 +29,7 @@ from launcher.planning.reward_check import check_reward
 from launcher.planning.slurm_request import build_request, check_request
 from launcher.planning.sources import Finder
 from launcher.runs import identity, snapshot
+from launcher.runs.parents import parent_of
 from launcher.runs.run import Run
 from rewards.rubric import EMPTY
 from rewards.support import plugins
@@ -43,11 +44,13 @@ class Planner:
 
     def plan(self, point: Point) -> Plan:
         notes, user_code = Notes(), self.user_code(point.config)
-        config = point.config = self._finder.with_runs_resolved(point.config)
+        config = point.config = self._finder.with_runs_resolved(point, notes)
         checks.check_algorithm(config.algo)
         sources = self._finder.find(config, notes)
         tokenizer = sources.tokenizer and self._tokenizer(sources.tokenizer, config)
         data, reward_check = self._data(config, sources.tokenizer, tokenizer, notes)
+        if data and not config.algo.trains and sources.model and sources.model.inherited:
+            data = as_unseen_by(parent_of(sources.model.inherited), config, data)
         if config.algo.is_supervised and config.algo.args:
             examples = data.splits.train if data else []
             self._once((config.algo, sources.tokenizer), lambda: check_options(config.algo, tokenizer, examples))
@@ -152,10 +155,13 @@ class Planner:
             for name, source in sources.helpers.items()
         }
 
+        named = {"": sources.model} | sources.helpers
+        merges = tuple(role for role, source in named.items() if source and source.needs_merging)
+
         def estimate(config: RunConfig) -> Workload:
             model = self._architecture(config, sources.model)
             shared = _obstacle(config, model, prompt) is None
-            return Workload(config, model, place(config.hardware), prompt, shared, helpers)
+            return Workload(config, model, place(config.hardware), prompt, shared, helpers, merges)
 
         workload = estimate(config)
         obstacle = _obstacle(config, workload.model, prompt)

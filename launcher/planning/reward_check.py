@@ -9,7 +9,7 @@ from transformers import TrainerState
 
 from algorithms.data.examples import Example
 from rewards.config import RewardConfig
-from rewards.rubric import Answer, Rubric
+from rewards.rubric import Answer, Rubric, missing_columns
 from rewards.support.errors import InputError
 
 SAMPLE = 32
@@ -29,6 +29,12 @@ def check_reward(config: RewardConfig, examples: list[Example], tokenizer: Any) 
         return RewardCheck("none")
     if not rubric.deferred:
         return _try(rubric, examples, tokenizer)
+    for name in rubric.deferred:
+        if missing := missing_columns(config.all_components()[name], examples[0].columns):
+            raise InputError(
+                f"The reward or metric {name} needs the column {missing[0]}, which {examples[0].source} lacks. "
+                "Choose another dataset=."
+            )
     tried = _try(rubric, examples, tokenizer) if rubric.functions else RewardCheck("not tried yet")
     return replace(tried, deferred=f"Trying the reward {' and '.join(rubric.deferred)} needs weights.")
 

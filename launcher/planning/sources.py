@@ -1,18 +1,20 @@
 """Find every model that a run names: on the Hub, in a folder, or in another run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from algorithms.config.helpers import helpers_of
 from algorithms.config.job import ModelFiles
 from algorithms.run_folder import FINAL
+from launcher.config.points import Point
 from launcher.config.schema import RunConfig, with_values
 from launcher.planning import hub
 from launcher.planning.architecture import known_models
 from launcher.planning.once import Once
 from launcher.planning.plan import Notes, Sources
 from launcher.runs import parents
-from launcher.runs.run import Record
+from launcher.runs.run import Record, Run
 from launcher.runs.status import statuses
 from launcher.runs.store import Store
 from rewards.support.errors import InputError
@@ -24,11 +26,30 @@ MAY_NAME_A_RUN = ("model.path", "algo.ref_model", "algo.ref_model2", "reward.rec
 class Finder:
     once: Once
 
-    def with_runs_resolved(self, config: RunConfig) -> RunConfig:
+    def with_runs_resolved(self, point: Point, notes: Notes) -> RunConfig:
         """A run's name or the start of its id becomes its folder, so that every way to name it gives one child."""
+        config = point.config
         words = {helper.key: helper.path for helper in helpers_of(config).values()} | {"model.path": config.model.path}
+        if config.name in words.values():
+            raise InputError(
+                f"name={config.name} would from now on mean this run, where it names a model. Choose another."
+            )
         found = {key: self._saved(word, config) for key, word in words.items() if key in MAY_NAME_A_RUN}
-        return with_values(config, {key: str(saved) for key, saved in found.items() if saved})
+        changes: dict[str, Any] = {key: str(saved) for key, saved in found.items() if saved}
+        if not changes:
+            return config
+        if saved := found["model.path"]:
+            parent = Run(saved.run_folder)
+            theirs = self.once(parent.folder, parent.config).model
+            changes["model.tokenizer_kwargs"] = theirs.tokenizer_kwargs | config.model.tokenizer_kwargs
+            changes["model.trust_remote_code"] = theirs.trust_remote_code or config.model.trust_remote_code
+            if config.algo.trains and not _presets(point.overrides) and (presets := _presets(parent.record.overrides)):
+                notes.warnings.append(
+                    f"Run {parent.id} had {' '.join(presets)}, and only its weights carry over. Without a model= of "
+                    "its size, the learning rate and checkpointing here are those of the default, a small model."
+                )
+        config = with_values(config, changes)
+        return replace(config, reward=config.reward.with_current_sections())
 
     def _saved(self, word: str, config: RunConfig) -> parents.Saved | None:
         return self.once(("run", word), lambda: parents.Saved.named(word, Store(config.runs_dir)))
@@ -82,6 +103,10 @@ class Finder:
             if (files := source.inherited) and not parents.is_saved(files):
                 notes.deferred.append(self.once(files, lambda key=source.key, files=files: _awaited(key, files)))  # type: ignore[misc]
         return sources
+
+
+def _presets(overrides: list[str]) -> list[str]:
+    return [word for word in overrides if word.lstrip("+").startswith(("model=", "experiment="))]
 
 
 def _awaited(key: str, files: ModelFiles) -> str:

@@ -21,21 +21,23 @@ class Saved:
 
     @classmethod
     def named(cls, word: str, store: Store) -> "Saved | None":
-        """From a run's id, name or folder, perhaps followed by /final or /checkpoint-N. None if it names no run."""
+        """From a run's id, name or folder, perhaps followed by /best or /checkpoint-N. None if it names no run."""
         head, _, tail = word.rpartition("/")
-        head, name = (head, tail) if re.fullmatch(rf"{FINAL}|checkpoint-\d+", tail) else (word, FINAL)
+        head, choice = (head, tail) if re.fullmatch(rf"{FINAL}|best|last|checkpoint-\d+", tail) else (word, FINAL)
         if (Path(head) / RECORD).is_file():
-            return cls(Path(head).resolve(), name)
-        if not head or "/" in head or Path(word).exists():
-            return None
-        found = store.matching(head)
+            found = [Run(Path(head).resolve())]
+        else:
+            found = [] if not head or "/" in head or Path(word).exists() else store.matching(head)
         if len(found) > 1:
             raise InputError(f"{head} could be any of the runs {', '.join(run.id for run in found[:10])}. Give the id.")
-        return cls(found[0].folder, name) if found else None
+        if found and choice.startswith("checkpoint-"):  # it may be pruned by now, and still be held for us
+            return cls(found[0].folder, choice)
+        return cls.chosen(found[0], choice) if found else None
 
     @classmethod
-    def chosen(cls, run: Run, choice: str) -> "Saved":
-        """By --checkpoint: best, final, last or a step."""
+    def chosen(cls, run: Run, choice: str | None) -> "Saved":
+        """best, final, last or a step. Without a choice: a finished run's best if it has one, and else the final."""
+        choice = choice or ("best" if best_step(run) and (run.folder / FINAL).exists() else FINAL)
         steps = list(map(step_of, checkpoints_in(run.folder)))
         step = {"best": best_step(run), "last": max(steps, default=None)}.get(
             choice, choice.removeprefix("checkpoint-")
@@ -45,7 +47,7 @@ class Saved:
         if str(step) not in map(str, steps):
             hint = "A best one is only kept with eval.best set. " * (choice == "best" and step is None)
             options = ", ".join([*map(str, steps), FINAL])
-            raise InputError(f"Run {run.id} has no checkpoint {choice}. {hint}Choose --checkpoint from: {options}.")
+            raise InputError(f"Run {run.id} has no checkpoint {choice}. {hint}Choose from: {options}.")
         return cls(run.folder, f"checkpoint-{step}")
 
     @property

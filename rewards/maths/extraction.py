@@ -3,6 +3,7 @@
 import re
 
 _BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s{0,9}\{)|\\.|[{}]", re.DOTALL)
+_FILLED = re.compile(r"\s*[^\s}]")
 _BARE_BOX = re.compile(r"\\boxed +([^\s${}]+)")
 _ANNOUNCEMENT = re.compile(r"the (?:final )?answer is[\s:]*", re.IGNORECASE)
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/\d+)?")
@@ -28,7 +29,7 @@ def last_box(text: str) -> tuple[str, int] | None:
         if mark["box"] or mark[0] == "{":
             opened.append(mark.end() if mark["box"] else None)
         elif mark[0] == "}" and opened and (start := opened.pop()) is not None:
-            found = start, mark.start()
+            found = (start, mark.start()) if _FILLED.match(text, start) else found  # prompts show an empty box
     if found:
         return text[slice(*found)].strip(), found[1] + 1
     bare = list(_BARE_BOX.finditer(text))  # MATH has a few, as \boxed 5

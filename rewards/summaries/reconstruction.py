@@ -15,7 +15,7 @@ SUMMARY_FIELD = re.compile(r"\{(?:summary|role1_output)\}")
 
 
 class Reconstructor(Protocol):
-    def write(self, prompts: Sequence[str], step: int) -> list[tuple[str, Any]]:
+    def write(self, prompts: Sequence[str]) -> list[tuple[str, Any]]:
         """A sampled continuation of each prompt, and whatever is needed to train on it."""
 
     def log_likelihoods(self, prompts: Sequence[str], texts: Sequence[str]) -> list[float]:
@@ -44,7 +44,6 @@ class Reconstruction:
         document: list[str],
         reconstructor: Reconstructor,
         corpus: Callable[[], Sequence[str]],
-        trainer_state: Any,
         log_extra: LogExtra,
         **_: Any,
     ) -> list[float]:
@@ -59,7 +58,7 @@ class Reconstruction:
             aided = zip(reconstructor.log_likelihoods(prompts, document), document, strict=True)
             similarities = [value - self.unaided(reconstructor, text) for value, text in aided]
         else:
-            texts, turns = zip(*reconstructor.write(prompts, getattr(trainer_state, "global_step", 0)), strict=True)
+            texts, turns = zip(*reconstructor.write(prompts), strict=True)
             similarities = self._compare(texts, document, corpus)
             log_extra("reconstruction", texts)
             log_extra("reconstruction_length_ratio", shares(texts))

@@ -123,6 +123,11 @@ def test_a_reconstructor_that_learns_has_its_own_reward_and_reference(play, othe
     assert first_kls(play(*both, f"algo.ref_model2={other_model}")) == [False, True]
 
 
+def test_a_missing_column_is_found_without_the_reconstructors_weights(train, tiny_model):
+    with pytest.raises(InputError, match="needs the column document"):
+        train("reward=reconstruction", f"reward.reconstruction.model={tiny_model}")
+
+
 def test_a_reference_with_another_vocabulary_is_refused(play, tmp_path):
     tiny_tokenizer(["<end>", "<unk>", *"lkjihgfedcba. "]).save_pretrained(save_tiny_model(tmp_path / "foreign"))
     with pytest.raises(InputError, match="another vocabulary"):

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from algorithms.control import Stopped
-from rewards.support.errors import InputError
+from rewards.support.errors import InputError, RunError
 from tests.support import StopAfter, column, history, weights
 from tests.tiny import save_tiny_model, tiny_tokenizer
 
@@ -58,6 +58,12 @@ def test_a_stopped_run_resumes_to_the_same_weights(supervise, algo, lora):
     if algo == "dpo":
         assert column(run, "loss")[0] == pytest.approx(math.log(2), abs=1e-4) and column(run, "rewards/margins")[-1] > 0
         assert column(run, "eval_preference_accuracy")[-1] == 1
+
+
+def test_a_run_that_diverges_fails_and_saves_nothing_of_it(supervise, tmp_path):
+    with pytest.raises(RunError, match="not finite"):
+        supervise("sft", "train.learning_rate=1e30", "train.optim=sgd", "train.eval_steps=0", name="diverged")
+    assert not list((tmp_path / "diverged").rglob("*.safetensors"))
 
 
 def test_trls_options_pass_through(supervise):

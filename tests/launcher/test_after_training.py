@@ -10,6 +10,10 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from launcher.config.composition import Composer
+from launcher.config.points import expand
+from launcher.config.revision import read_overrides, revise
+from launcher.execution.dispatch import Dispatcher
 from tests.support import history, launch, merged, rows
 
 LORA = ["model.lora.r=4", "train.learning_rate=0.02", "train.save_steps=3", "+eval.best.reward=-1", "name=first"]
@@ -30,17 +34,17 @@ def parent(project, trained):
 
 def test_an_evaluation_repeats_the_runs_own_and_is_not_computed_twice(parent):
     logged = history(parent)[-1]
-    found = launch("eval", "first", "--json").json
+    found = launch("eval", "first", "--json", "--checkpoint", "final").json
     assert found["metrics"]["reward"] == pytest.approx(logged["eval_reward"]) and found["metrics"]["examples"] == 3
     assert logged["eval_reward"] != history(parent)[0]["eval_reward"] and not list(Path("runs").rglob("*-merged"))
-    again = launch("eval", parent.name[:5]).out
+    again = launch("eval", parent.name[:5], "--checkpoint", "final").out
     assert f"Run {found['id']} (eval-first): already completed" in again and "95% interval" in again
 
 
 def test_a_base_model_is_evaluated_on_a_whole_file_with_settings_of_its_own(project, inputs):
-    file = next(word for word in inputs if word.startswith("dataset.path")).partition("=")[2]
-    words = [f"dataset.eval_path={file}", "eval.temperature=1", "eval.num_samples=2", "hardware.processes=2"]
-    found = project.launch("eval", "--json", *words).json["metrics"]
+    words = [word for word in inputs if word.startswith(("dataset=", "dataset.path", "model.path", "reward"))]
+    words += ["eval.temperature=1", "eval.num_samples=2", "eval.max_completion_length=8"]
+    found = launch("eval", "--json", *words).json["metrics"]
     assert found["examples"] == 10 and "pass@2" in found and len(rows(project.run / "eval_completions.jsonl")) == 20
 
 
@@ -50,7 +54,11 @@ def test_a_base_model_is_evaluated_on_a_whole_file_with_settings_of_its_own(proj
         ("eval", "Name a run"),
         ("eval first algo=ppo", "is settled by run"),
         ("eval first eval.num_samples=2", "Set eval.temperature"),
-        ("eval first --checkpoint 4", "Choose --checkpoint from: 3, 6, final"),
+        ("eval first --checkpoint 4", "Choose from: 3, 6, final"),
+        ("eval first rollout.temperature=2", "decodes by eval.temperature"),
+        ("eval first train.max_steps=2", "would do nothing"),
+        ("export first -o .", "a folder of its own"),
+        ("plan model.path=first name=first", "Choose another"),
         ("export first -o runs", "nothing is overwritten"),
         ("plan model.path=first/checkpoint-5", "does not exist"),
     ],
@@ -58,6 +66,22 @@ def test_a_base_model_is_evaluated_on_a_whole_file_with_settings_of_its_own(proj
 def test_refusals(parent, words, advice):
     result = launch(*words.split())
     assert result.code == 2 and advice in result.err
+
+
+def test_rows_that_a_run_trained_on_are_never_passed_off_as_held_out(parent, monkeypatch):
+    plans = []
+    monkeypatch.setattr(Dispatcher, "start", lambda _, planned: plans.extend(planned) or ([], []))
+    assert "5 rows are dropped because run" in launch("eval", "first", "dataset.eval_size=8").out
+    launch("eval", "first", "dataset.limit=2")
+    held_out = [row["source"] for row in rows(parent / "eval_completions.jsonl")[:3]]
+    assert [[example.source for example in plan.data.splits.held_out] for plan in plans] == [held_out, held_out[:2]]
+
+
+def test_another_dataset_brings_its_reward_and_leaves_the_runs_tools():
+    [point] = expand(Composer(), ["experiment=math_ppo", "eval.metrics=[perplexity]"], multirun=False)
+    config = revise(point.config, *read_overrides(Composer(), ["dataset=xsum", "reward.math.workers=3"]))
+    assert (list(config.reward.components), config.eval.metrics) == (["rouge"], ["perplexity", "rouge"])
+    assert (config.rollout.tools.use, config.rollout.max_completion_length) == (["SEARCH", "COMPUTE"], 64)
 
 
 def logits(model):
@@ -99,6 +123,8 @@ def test_nothing_is_pushed_unless_asked_and_then_in_private(parent, monkeypatch)
 
 def test_a_run_starts_from_another_and_is_held_close_to_a_checkpoint_of_it(project, parent):
     words = ["model.lora.r=2", "algo.beta=0.1", "algo.ref_model=first/checkpoint-3", "train.max_steps=1", "name=second"]
+    plans = [project.launch("plan", "--json", *words, *more).json[0] for more in ([], ["model.path=first/best"])]
+    assert plans[1]["config"]["model"]["path"].startswith(f"{parent}/checkpoint-") and plans[0]["id"] != plans[1]["id"]
     project.launch("model.path=first", *words)
     child = Path(launch("status", "second", "--json").json[0]["dir"])
     assert history(child)[0]["eval_reward"] == history(parent)[-1]["eval_reward"] and history(child)[1]["kl"] > 1e-4

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 import shutil
@@ -8,8 +9,10 @@ import pytest
 
 from algorithms.config.model import ModelConfig
 from launcher.config.composition import Composer
+from launcher.config.points import expand
 from launcher.planning import planner
 from launcher.planning.architecture import inspect_model, known_models
+from launcher.planning.planner import Planner
 from tests.support import launch
 from tests.tiny import save_tiny_model
 
@@ -72,6 +75,13 @@ def test_a_run_that_does_not_fit_is_refused_with_settings_that_do(words):
 def test_a_slice_too_large_for_bitsandbytes_is_refused():
     refused = launch("plan", "experiment=think2sql", "hardware=h200x8", "hardware.gpus_per_node=2")
     assert refused.code == 2 and "needs at least 4 ranks" in refused.err
+
+
+def test_merging_a_parents_adapters_counts_towards_host_memory_and_disk():
+    [point] = expand(Composer(), ["model=qwen7b", "hardware=h100x1"], multirun=False)
+    alone = Planner().plan(point).workload
+    child, weights = dataclasses.replace(alone, merges=("",)), 2 * 7_615_616_512
+    assert child.host_bytes > alone.host_bytes + weights and child.disk_bytes == alone.disk_bytes + weights
 
 
 def test_batches_shrink_to_the_card():

@@ -29,6 +29,7 @@ from tests.support import launch, rows
         ("16 - 3 = 13, A: -1,234.5.", "-1,234.5"),
         ("so 10-4", "4"),
         ("about 3/4 of it", "3/4"),
+        (r"The answer is 4. It goes in \boxed{}.", "4"),
         ("no idea", None),
     ],
 )
@@ -88,7 +89,7 @@ def load(tmp_path, *table):
 def test_the_usual_columns_are_known_and_bad_gold_is_counted(tmp_path):
     data = load(
         tmp_path,
-        {"input": "a", "output": r"So $\boxed{\frac12}$."},
+        {"input": "a", "output": "#### Step 1\nSo $\\boxed{\\frac12}$."},
         {"problem": "b", "solution": r"\boxed{9}", "answer": "x^2"},
         {"question": "c", "answer": "2 + 2 is 4.\n#### 1,004"},
         {"Problem ": "d", "Answer": 0},

@@ -16,7 +16,7 @@ class Scripted:
     def __init__(self, table=None):
         self.table, self.scored = table, []
 
-    def write(self, prompts, step):
+    def write(self, prompts):
         return [(self.table[prompt], None) for prompt in prompts]
 
     def log_likelihoods(self, prompts, texts):
