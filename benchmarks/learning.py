@@ -33,9 +33,9 @@ GAME = (
     "reward.reconstruction.max_length=20 train.prompts_per_step=2 algo.num_generations=8 algo.num_iterations=1 "
     "train.max_steps=20 train.learning_rate=1e-3 dataset.eval_size=24 eval.temperature=1 eval.num_samples=2"
 )
-for similarity in ("rouge", "likelihood"):  # these need dataset.path=FILE, or the Hub
-    CASES[f"game-{similarity}"] = (
-        f"{GAME} reward.reconstruction.similarity={similarity}",
+for similarity, setting in (("rouge", "temperature=0"), ("likelihood", "similarity=likelihood")):
+    CASES[f"game-{similarity}"] = (  # these need the Hub, or dataset.path=FILE
+        f"{GAME} reward.reconstruction.{setting}",
         "eval_reward reward eval_similarity eval_length_ratio eval_rouge1 eval_rouge2 eval_rougeL",
     )
 

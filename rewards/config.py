@@ -70,6 +70,8 @@ class ReconstructionConfig:
     """All that the reconstructor sees."""
     max_length: Annotated[int, Ge(1)] = 128
     """Tokens of a reconstruction."""
+    temperature: Annotated[float | None, Ge(0)] = None
+    """The reconstructor's. 0 is greedy, which takes much noise out of the reward. null: rollout.temperature."""
     acc_scale: Annotated[str, Literal["log", "linear"]] = "log"
     """A similarity s earns ln(1 + accuracy_w * s), or accuracy_w * s."""
     accuracy_w: Annotated[float, Ge(0)] = 1000.0

@@ -58,7 +58,8 @@ def reconstructor_recipe(recipe: Recipe) -> Recipe:
     settings, rollout = recipe.reward.reconstruction, recipe.rollout
     learns = "reconstructor" in recipe.algo.trained_helpers
     model = replace(recipe.model, path=settings.model or "", revision="main", tokenizer=None, tokenizer_kwargs={})
-    sampling = {name: getattr(rollout, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+    sampling = {name: getattr(rollout, name) for name in ("top_k", "top_p", "min_p")}
+    sampling["temperature"] = settings.temperature or rollout.temperature
     return replace(
         recipe,
         model=model if learns else replace(model, lora=LoraConfig(), quantization=None),

@@ -34,7 +34,10 @@ class Reconstructor:
     def write(self, prompts: Sequence[str]) -> list[tuple[str, Any]]:
         """Random numbers follow from the prompt, so a summary's reward does not depend on the rank or the step."""
         seed = self.player.recipe.seed
-        requests = {p: Request(self._prompt_ids(p), (seed, zlib.crc32(p.encode()))) for p in prompts}
+        greedy = self.player.recipe.reward.reconstruction.temperature == 0
+        requests = {
+            p: Request(self._prompt_ids(p), None if greedy else (seed, zlib.crc32(p.encode()))) for p in prompts
+        }
         written = dict(zip(requests, self.engine.generate(list(requests.values())), strict=True))
         return [(self.engine.referee.texts(written[p])[0].strip(), (requests[p].prompt, written[p])) for p in prompts]
 

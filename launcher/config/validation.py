@@ -11,6 +11,7 @@ from algorithms.config.intervals import Interval, parse_duration
 from launcher.config.hardware import parse_minutes
 from launcher.config.schema import RunConfig, value_at
 from launcher.config.settings import Setting, settings_of
+from rewards.config import ReconstructionConfig
 from rewards.summaries.reconstruction import SUMMARY_FIELD
 from rewards.support.errors import InputError, suggest
 
@@ -95,7 +96,7 @@ def _algo_problems(config: RunConfig) -> Iterator[str]:
     if algo.ref_model and not algo.beta:
         yield "algo.ref_model does nothing at algo.beta=0. Set a beta such as 0.04, or algo.ref_model=null."
     if isinstance(algo, GameConfig):
-        yield from _game_problems(algo, config.reward.reconstruction.similarity)
+        yield from _game_problems(algo, config.reward.reconstruction)
     reconstruction = config.reward.reconstruction
     if not SUMMARY_FIELD.search(reconstruction.prompt_template):
         yield "reward.reconstruction.prompt_template must hold {summary}, or the reconstructor would never see it."
@@ -117,13 +118,13 @@ def _algo_problems(config: RunConfig) -> Iterator[str]:
                 yield f"Stock TRL cannot follow {key}. Leave it at its default, or use algo=grpo."
 
 
-def _game_problems(algo: GameConfig, similarity: str) -> Iterator[str]:
+def _game_problems(algo: GameConfig, reconstruction: ReconstructionConfig) -> Iterator[str]:
     if algo.clamp_update and algo.no_is_correction:
         yield "algo.clamp_update clamps the ratio that algo.no_is_correction leaves out. Set only one of them."
     if algo.ref_model2 and (algo.freeze_role2 or not algo.beta):
         yield "algo.ref_model2 needs a reconstructor that learns, with algo.freeze_role2=false and algo.beta above 0."
-    if not algo.freeze_role2 and similarity == "likelihood":
-        yield "With similarity=likelihood the reconstructor writes nothing to learn from. Set algo.freeze_role2=true."
+    if not algo.freeze_role2 and (reconstruction.similarity == "likelihood" or reconstruction.temperature == 0):
+        yield "A reconstructor that samples nothing has nothing to learn from. Set algo.freeze_role2=true."
 
 
 def _eval_problems(config: RunConfig) -> Iterator[str]:

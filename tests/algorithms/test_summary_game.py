@@ -107,6 +107,14 @@ def test_the_record_shows_each_reconstruction_and_a_frozen_one_is_not_saved(play
     assert not list(run.rglob("reconstructor")) and column(run, "updates") == [4, 4]
 
 
+def test_at_temperature_0_the_reconstructor_writes_what_transformers_would(play, tiny_model):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_model), tiny_tokenizer()
+    for row in rows(play("reward.reconstruction.temperature=0", "train.max_steps=1") / "completions.jsonl")[:4]:
+        prompt = torch.tensor([tokenizer.encode(f"ab {row['completion'].strip()}.")])
+        written = model.generate(prompt, min_new_tokens=2, max_new_tokens=24)[0, prompt.size(1) :]
+        assert row["metrics"]["reconstruction"] == tokenizer.decode(written, skip_special_tokens=True).strip()
+
+
 def test_a_reconstructor_that_learns_has_its_own_reward_and_reference(play, other_model):
     both = ["algo.freeze_role2=false", "algo.accuracy_w2=5", "algo.len_pen2=0.5"]
     run = play(*both)

@@ -67,7 +67,7 @@ def test_think2sql_has_the_values_of_its_recipe():
         ("eval.pass_k=[2]", "between 1 and eval.num_samples=1"),
         ("algo.ref_model=gpt2", "does nothing at algo.beta=0"),
         ("algo=sft algo.num_generations=4", "does nothing in supervised training"),
-        ("algo=summary_game algo.freeze_role2=false reward.reconstruction.similarity=likelihood", "writes nothing"),
+        ("algo=summary_game algo.freeze_role2=false reward.reconstruction.similarity=likelihood", "samples nothing"),
         ("algo.lam=0.9", "is a setting of algo=ppo"),
         ("algo=trl_grpo rollout.stop=[x]", "Stock TRL cannot follow rollout.stop"),
         ("rollout.tools.use=[SEARCH]", "Set rollout.tools.search_corpus"),
