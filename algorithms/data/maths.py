@@ -40,11 +40,17 @@ class Maths(Task):
             usable = shared_grader(**vars(self.reward.math)).usable([e.columns["gold_answer"] for e in examples])
         except RuntimeError as error:
             raise InputError(f"Gold answers cannot be checked: {error}. Reinstall math-verify.") from error
+        kept = []
         for example in examples:
-            if (answer := example.columns["gold_answer"]) not in usable:
-                reason = "the gold answer cannot be parsed" if answer else "no answer is given or boxed"
-                findings.dropped[reason].append(f"{example.source}: {answer:.40}" if answer else example.source)
-        return [example for example in examples if example.columns["gold_answer"] in usable]
+            if not example.columns["problem"].strip():
+                findings.dropped["the problem is empty"].append(example.source)
+            elif not (answer := example.columns["gold_answer"]):
+                findings.dropped["no answer is given or boxed"].append(example.source)
+            elif answer not in usable:
+                findings.dropped["the gold answer cannot be parsed"].append(f"{example.source}: {answer:.40}")
+            else:
+                kept.append(example)
+        return kept
 
 
 def _marked_answer(text: str) -> str | None:

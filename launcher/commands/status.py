@@ -75,7 +75,7 @@ def _as_row(status: Status) -> list[str]:
         status.run.id,
         record.name,
         status.state,
-        f"{progress.step}/{status.max_steps or '?'}",
+        f"{progress.step}/{'?' if status.max_steps is None else status.max_steps}",
         "" if progress.reward is None else f"{progress.reward:.3f}",
         "" if progress.truncated is None else f"{progress.truncated:.0%}",
         "" if status.seconds_left is None else duration(status.seconds_left),

@@ -71,7 +71,7 @@ def _intervals(metrics: dict[str, float]) -> str:
     """The whole first, and then each group."""
     blocks = []
     for label in (name.removeprefix("examples") for name in sorted(metrics) if re.match(r"examples($|/)", name)):
-        rows = [[f"{label[1:] or 'all'}: {metrics[f'examples{label}']:.0f} examples", "mean", "95% interval"]]
+        rows = [[f"{label[1:] or 'all'} (n = {metrics[f'examples{label}']:.0f})", "mean", "95% interval"]]
         for name in sorted(name for name in metrics if name.endswith(label) and (label or "=" not in name)):
             if f"{name}/ci_low" in metrics and not name.startswith("frac_"):
                 interval = f"{metrics[f'{name}/ci_low']:.4g} to {metrics[f'{name}/ci_high']:.4g}"

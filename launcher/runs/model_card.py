@@ -45,7 +45,9 @@ def model_card(run: Run, step: int, *, is_adapter: bool) -> "ModelCard":
     lines += [f"| {name} | {_text(value)} |" for name, value in facts.items() if value]
     history = {entry["step"]: entry for entry in (read_json(run.folder / TRAINER_STATE) or {}).get("log_history", [])}
     before, after = history.get(0, {}), history.get(step, {})
-    if names := [name for name in after if f"{name}/ci_low" in after and name in before and "=" not in name]:
+    if names := [
+        name for name in after if f"{name}/ci_low" in after and name in before and not re.search("=|_frac_", name)
+    ]:
         lines += ["", f"| Held out | Step 0 | Step {step} |", "|---|---|---|"]
         lines += [f"| {_text(name[5:])} | {before[name]:.4g} | {after[name]:.4g} |" for name in names]
     loader = (

@@ -145,3 +145,12 @@ def test_it_takes_the_sql_reward(train, inputs):
     sql = ["dataset=sql_demo", "dataset.path=null", "reward.function=null", "train.max_steps=1"]
     run = train(*merged(["algo=ppo", "algo.num_generations=1"], sql))
     assert column(run, "valid_sql") == [0] and len(column(run, "value_loss")) == 1
+
+
+def test_the_maths_recipe_takes_a_step_on_real_problems(train, shared_data):
+    data = ["dataset=math", f"dataset.path={shared_data / 'math' / 'math_trainlike.jsonl'}", "dataset.limit=12"]
+    small = ["model.lora.r=2", "train.report_to=[]", "train.max_steps=1", "dataset.max_prompt_length=500"]
+    run = train("experiment=math_ppo", *data, *small, "reward.function=null", "rollout.tools.describe=false")
+    assert column(run, "frac_unscorable") == column(run, "tools/call_frequency") == [0] and column(run, "updates") == [
+        4
+    ]

@@ -42,6 +42,15 @@ def test_think2sql_has_the_values_of_its_recipe():
     assert (config.train.total_steps(9428), config.train.warmup(590), config.train.learning_rate) == (590, 59, 1e-6)
 
 
+def test_the_games_recipe_keeps_its_task_under_another_algorithm():
+    game, grpo = compose("experiment=summary_game"), compose("experiment=summary_game", "algo=grpo", "algo.beta=0.1")
+    assert (grpo.dataset, grpo.reward) == (game.dataset, game.reward) and list(game.reward.components) == [
+        "reconstruction"
+    ]
+    updates = game.algo.num_iterations * game.completions_per_step / game.algo.mini_batch_size
+    assert (updates * game.train.max_steps, updates * game.train.eval_steps) == (100_000, 2_000)
+
+
 @pytest.mark.parametrize(
     ("words", "advice"),
     [

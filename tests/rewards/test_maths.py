@@ -93,11 +93,12 @@ def test_the_usual_columns_are_known_and_bad_gold_is_counted(tmp_path):
         {"problem": "b", "solution": r"\boxed{9}", "answer": "x^2"},
         {"question": "c", "answer": "2 + 2 is 4.\n#### 1,004"},
         {"Problem ": "d", "Answer": 0},
+        {"problem": " ", "answer": 1},
         {"problem": "e", "solution": "No box."},
         {"problem": "f", "answer": r"\frac{"},
     )
     found = [(e.prompt[0]["content"], e.columns["gold_answer"], final_answer(e.gold)) for e in data.splits.train]
     assert found == [(p, gold, gold) for p, gold in zip("abcd", [r"\frac12", "x^2", "1004", "0"], strict=True)]
-    assert [len(sources) for sources in data.findings.dropped.values()] == [1, 1]
+    assert [len(sources) for sources in data.findings.dropped.values()] == [1, 1, 1]
     with pytest.raises(InputError, match="needs text in a column named gold_answer or"):
         load(tmp_path, {"problem": "a", "result": 1})
