@@ -149,7 +149,7 @@ def _with_headers_first(folder: Path) -> tempfile.TemporaryDirectory[str] | None
         return None
     scratch = tempfile.TemporaryDirectory()
     for file in files:
-        write_text(scratch.name / file.relative_to(folder), re.sub(r"\A--- *$", "#", read_text(file), flags=re.M))
+        write_text(scratch.name / file.relative_to(folder), re.sub(r"\A--- *$", "", read_text(file), flags=re.M))
     return scratch
 
 
@@ -181,6 +181,10 @@ def _unknown_key(key: str, known: list[str]) -> str:
     leaf = key.rpartition(".")[2]
     near_leaves = [leaf] if leaf in leaves.values() else difflib.get_close_matches(leaf, leaves.values(), 1, 0.75)
     candidates = [name for name in known if leaves[name] in near_leaves]
+    section = key.rpartition(".")[0]
+    if leaf in leaves.values() and (not section or any(name.startswith(f"{section}.") for name in known)):
+        # Nothing is misspelt, so likeness says nothing. Take the one in the same group, or else the least buried.
+        candidates = [min(candidates, key=lambda name: (name.split(".")[0] != key.split(".")[0], name.count(".")))]
     nearest = difflib.get_close_matches(key, candidates or known, n=1, cutoff=0 if candidates else 0.6)
     return f"There is no setting {key}. " + (f"Did you mean {nearest[0]}?" if nearest else "launch --help lists them.")
 

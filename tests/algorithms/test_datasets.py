@@ -71,11 +71,13 @@ def test_a_hub_name_goes_to_the_datasets_library(monkeypatch, shop):
     import datasets
 
     row = {"db_id": "shop", "question": "?", "SQL": "SELECT 1", "schema": "the given schema"}
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, split: [row | {"question": f"{name} {split}"}])
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda path, name, split: [row | {"question": f"{path} {name} {split}"}]
+    )
     settings = {"db_root": str(shop / "databases"), "prompt_template": "{question}: {schema}"}
-    splits = load("text_to_sql.Bird", path="lab/bird", eval_split="dev", **settings).splits
+    splits = load("text_to_sql.Bird", path="lab/bird", subset="v2", eval_split="dev", **settings).splits
     prompts = [example.prompt[0]["content"] for example in splits.train + splits.held_out]
-    assert prompts == ["lab/bird train: the given schema", "lab/bird dev: the given schema"]
+    assert prompts == ["lab/bird v2 train: the given schema", "lab/bird v2 dev: the given schema"]
 
 
 @pytest.fixture

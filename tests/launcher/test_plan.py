@@ -131,7 +131,7 @@ def test_the_warning_signal_comes_earlier_for_a_larger_checkpoint():
         ("eval.group_by=level", "is no column"),
         ("+eval.best.rewrd=1", "Did you mean reward?"),
         ("+eval.best.reward=1 train.eval_steps=0", "needs held-out rows"),
-        ("algo=sft", "there is no gold completion"),
+        ("algo=sft algo.num_generations=1", "there is no gold completion"),
         ("reward=model", "Cannot fetch reward.model.path"),
         ("hardware.nodes=2", "needs hardware=slurm"),
         ("hardware.processes=null hardware.gpus_per_node=99", "torch can use"),
