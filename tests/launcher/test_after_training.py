@@ -52,7 +52,7 @@ def test_a_base_model_is_evaluated_on_a_whole_file_with_settings_of_its_own(proj
     ("words", "advice"),
     [
         ("eval", "Name a run"),
-        ("eval first algo=ppo", "is settled by run"),
+        ("eval first algo=ppo", "is settled by the run"),
         ("eval first eval.num_samples=2", "Set eval.temperature"),
         ("eval first --checkpoint 4", "Choose from: 3, 6, final"),
         ("eval first rollout.temperature=2", "decodes by eval.temperature"),
