@@ -34,7 +34,7 @@ def act(step):
     if action == "generate slowly":
         from algorithms.control import Control
 
-        beat, until = Control.beat, time.monotonic() + 18
+        beat, until = Control.beat, time.monotonic() + 38
 
         def slow_beat(control):
             beat(control)

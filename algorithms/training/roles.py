@@ -13,7 +13,9 @@ def create_updaters(algorithm: Algorithm, session: Session) -> list[Updater]:
     """The policy's comes first."""
     job, updaters = session.job, []
     for role, player in session.players.items():
+        session.control.beat()
         learner = create_learner(player.policy, job, session.ranks)
+        session.control.beat()
         reference = load_reference(player, job.helper_files.get(f"{role}_reference" if role else "reference"))
         updaters.append(Updater(algorithm, learner, reference, job.recipe, session.passes, role))
     return updaters

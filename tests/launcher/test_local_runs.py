@@ -151,9 +151,9 @@ def test_a_slow_rank_is_waited_for_and_a_frozen_one_ends_the_run(project):
     project.script("generate slowly", step=0, rank=1)
     project.script("freeze", step=2, rank=1)
     before = set(psutil.Process().children(recursive=True))
-    project.launch(TWO, "hardware.stall_timeout=12s", code=1)
-    assert project.status()["detail"].startswith("hung: no rank made progress for 12s")
-    assert history(project.run)[1]["time/wait"] > 12
+    project.launch(TWO, "hardware.stall_timeout=30s", code=1)
+    assert project.status()["detail"].startswith("hung: no rank made progress for 30s")
+    assert history(project.run)[1]["time/wait"] > 30
     assert project.status()["step"] == 2 and set(psutil.Process().children(recursive=True)) <= before
 
 
