@@ -34,11 +34,11 @@ def act(step):
     if action == "generate slowly":
         from algorithms.control import Control
 
-        beat, until = Control.beat, time.monotonic() + 38
+        beat, until = Control.beat, time.monotonic() + 42
 
         def slow_beat(control):
             beat(control)
-            time.sleep(2 * (time.monotonic() < until))
+            time.sleep(4 * (time.monotonic() < until))
 
         Control.beat = slow_beat
     if action == "freeze":
