@@ -95,6 +95,13 @@ def test_both_losses_are_clipped_and_skip_a_tools_token():
     assert gradients == [pytest.approx([0, 0.9, 0, -0.5]), pytest.approx([0, -0.06, 0, -0.1])]
 
 
+def test_each_clip_has_a_range_of_its_own():
+    ratio, values, one, zero = tensor([[1.5]]), tensor([[0.9]]), tensor([[1]]), tensor([[0]])
+    tokens = Tokens(ratio.log(), zero, None, one, one, zero, values, tensor([[0.5]]), one)
+    logged = PPO(PPOConfig(cliprange=0.3, cliprange_value=0.1)).loss(tokens, Totals(1, 1, 9)).per_token
+    assert (logged["policy_loss"].item(), logged["value_loss"].item()) == pytest.approx((-1.3, 0.4**2 / 2))
+
+
 def test_early_stopping_skips_passes_and_never_ends_the_run(train):
     same = ["algo=ppo", "algo.mini_batch_size=6", "algo.target_kl=1e-4", "train.learning_rate=0.03"]
     assert column(train(*same), "updates") == [8] * 6
