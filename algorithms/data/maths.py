@@ -31,7 +31,7 @@ class Maths(Task):
             solution = stated
         columns = row.columns | {"problem": problem, "solution": solution, "gold_answer": answer}
         gold = _GSM8K_RESULT.sub("", solution).strip()
-        if (last_box(gold) or [None])[0] != answer:
+        if last_box(gold) != answer:
             gold = f"{gold}\nThe answer is $\\boxed{{{answer}}}$.".strip()
         return Example(row.source, self.prompt(row.source, columns), columns, gold=gold)
 
@@ -56,8 +56,7 @@ class Maths(Task):
 def _marked_answer(text: str) -> str | None:
     if result := _GSM8K_RESULT.search(text):
         return result[1].replace(",", "")
-    box = last_box(text)
-    return box and box[0]
+    return last_box(text)
 
 
 class Arithmetic(Maths):

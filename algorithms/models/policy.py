@@ -74,9 +74,8 @@ class Policy(nn.Module):
         targets = self.tensor([token for pair in distinct for token in pair.completion])
         lengths = [len(pair.completion) for pair in distinct]
         outputs = list(self._head(hidden, targets, temperature or self.temperature))
-        if (
-            critic := self.value_head
-        ) is not None:  # in float32: bfloat16 has too few digits for a difference of values
+        if (critic := self.value_head) is not None:
+            # In float32: bfloat16 has too few digits for a difference of values.
             outputs.append(hidden.float() @ critic.weight[0].float() + critic.bias.float())
         # Not x[rows], whose backward pass adds in an order that varies from run to run.
         return Outputs(*(pad_sequence(x.split(lengths), batch_first=True).index_select(0, rows) for x in outputs))

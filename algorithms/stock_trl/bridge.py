@@ -110,7 +110,7 @@ class Bridge(TrainerCallback):
         self.logs.clear()
         try:
             self._evaluate()
-            session.control.stop_if_any_rank_is_asked(session.ranks.gather)
+            session.passes.stop_if_asked()
         except Stopped:
             self.stopping = True
         control.should_save = session.is_save_due() or self.stopping

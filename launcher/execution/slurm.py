@@ -45,9 +45,8 @@ def _submit_array(request: Request, pending: Sequence[Pending], after: str | Non
         run.record_attempt(attempt)
 
     options = {option.replace("-", "_"): value for option, value in request.options}
-    if after and "?" not in str(
-        options.get("dependency")
-    ):  # or each part of a split array would run its own max_parallel
+    # Without this wait, each part of a split array would run its own max_parallel.
+    if after and "?" not in str(options.get("dependency")):
         options["dependency"] = ",".join(map(str, filter(None, [options.get("dependency"), f"afterany:{after}"])))
     # srun has not inherited the job's CPUs per task since SLURM 22.05.
     cpus = [f"--cpus-per-task={options['cpus_per_task']}"] if "cpus_per_task" in options else []

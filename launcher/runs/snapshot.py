@@ -9,7 +9,6 @@ import functools
 import hashlib
 import importlib.metadata
 import platform
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ from pathlib import Path
 from launcher import ROOT
 from launcher.config.schema import RunConfig
 from rewards.support import plugins
-from rewards.support.files import digest
+from rewards.support.files import appearing_whole, digest
 
 PACKAGES = ("algorithms", "launcher", "rewards")
 LIBRARIES = ("rl-launch", "torch", "transformers", "peft", "trl", "deepspeed", "accelerate", "bitsandbytes", "submitit")
@@ -37,12 +36,10 @@ class Snapshot:
         """Call under the store's lock."""
         folder = shared / self.name
         if not folder.exists():
-            scratch = folder.with_suffix(".partial")
-            shutil.rmtree(scratch, ignore_errors=True)
-            for path, data in self.files.items():
-                (scratch / path).parent.mkdir(parents=True, exist_ok=True)
-                (scratch / path).write_bytes(data)
-            scratch.rename(folder)
+            with appearing_whole(folder) as scratch:
+                for path, data in self.files.items():
+                    (scratch / path).parent.mkdir(parents=True, exist_ok=True)
+                    (scratch / path).write_bytes(data)
         return self.name
 
 

@@ -13,7 +13,7 @@ _MATHS = re.compile(r"\$+([^$]+)\$|\\\((.{1,999}?)\\\)|\\\[(.{1,999}?)\\\]")
 def final_answer(text: str) -> str | None:
     """The last box, else what follows "The answer is", else the last number."""
     if box := last_box(text):
-        return box[0]
+        return box
     *before, announced = _ANNOUNCEMENT.split(text)
     if before and (answer := _announced(announced)):
         return answer
@@ -21,8 +21,8 @@ def final_answer(text: str) -> str | None:
     return numbers[-1] if numbers else None
 
 
-def last_box(text: str) -> tuple[str, int] | None:
-    """The content of the last complete box, and where it ends."""
+def last_box(text: str) -> str | None:
+    """The content of the last complete box."""
     found = None
     opened: list[int | None] = []  # for each open brace, where its content starts if it is a box's
     for mark in _BOX_OR_BRACE.finditer(text):
@@ -31,9 +31,9 @@ def last_box(text: str) -> tuple[str, int] | None:
         elif mark[0] == "}" and opened and (start := opened.pop()) is not None:
             found = (start, mark.start()) if _FILLED.match(text, start) else found  # prompts show an empty box
     if found:
-        return text[slice(*found)].strip(), found[1] + 1
-    bare = list(_BARE_BOX.finditer(text))  # MATH has a few, as \boxed 5
-    return (bare[-1][1].rstrip("."), bare[-1].end()) if bare else None
+        return text[slice(*found)].strip()
+    bare = _BARE_BOX.findall(text)  # MATH has a few, as \boxed 5
+    return bare[-1].rstrip(".") if bare else None
 
 
 def _announced(rest: str) -> str:
