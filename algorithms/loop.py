@@ -6,6 +6,7 @@ from algorithms.algorithm import Algorithm
 from algorithms.config.job import Job
 from algorithms.control import Control, Stopped
 from algorithms.data.order import prompts_of_step
+from algorithms.evaluation.guard import Degraded
 from algorithms.schedule import learning_rates
 from algorithms.training.ranks import Ranks
 from algorithms.training.roles import create_updaters, load_learners, save_learners
@@ -43,7 +44,7 @@ def train(algorithm: Algorithm, job: Job, ranks: Ranks, control: Control) -> Non
                 session.evaluate_if_due()
                 if session.is_save_due():
                     save()
-        except (Stopped, GraderFailure):  # both reach all ranks at the same place, with the weights unharmed
+        except (Stopped, GraderFailure, Degraded):  # each reaches all ranks at one place, between two updates
             save()
             raise
         session.save_final_model()

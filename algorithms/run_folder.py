@@ -10,6 +10,7 @@ COMPLETIONS = "completions.jsonl"
 EVAL_COMPLETIONS = "eval_completions.jsonl"
 PROGRESS = "progress.json"
 FINAL = "final"
+TALLY = "tally.json"  # in each checkpoint
 MANIFEST = "manifest.json"  # in each checkpoint
 
 

@@ -14,6 +14,7 @@ from benchmarks.workload import LAUNCH
 
 RUNS = Path("runs/benchmarks")  # kept, so that a benchmark that was cut short goes on
 OPENINGS = RUNS / "openings.json"
+SMALL_MOE = RUNS / "small-moe"
 PPO = "algo=ppo algo.num_generations=4 train.prompts_per_step=4 algo.num_iterations=2"
 PPO += " algo.value_learning_rate=1e-3 train.max_steps=24"
 CASES = {  # overrides, and the metrics to show
@@ -38,6 +39,35 @@ for similarity, setting in (("rouge", "temperature=0"), ("likelihood", "similari
         f"{GAME} reward.reconstruction.{setting}",
         "eval_reward reward eval_similarity eval_length_ratio eval_rouge1 eval_rouge2 eval_rougeL",
     )
+CACHE = "reward=expert_cache algo.beta=0.04 train.prompts_per_step=2"
+CACHE_METRICS = "eval_cache_hit_rate {} eval_perplexity eval_repetition reward kl"
+CASES["cache-small"] = (
+    f"{CACHE} model.path={SMALL_MOE} dataset=chat dataset.path={OPENINGS} dataset.eval_size=32 train.max_steps=60 "
+    "reward.expert_cache.sizes=[4,8] rollout.max_completion_length=32 train.learning_rate=3e-3 "
+    "eval.max_perplexity_ratio=null eval.max_repetition_rise=null",
+    CACHE_METRICS.format("eval_cache_hit_rate_size4 eval_cache_hit_rate_size8"),
+)
+CASES["cache-granite"] = (  # this needs the Hub, or dataset.path=FILE
+    f"{CACHE} model=granite_moe dataset=gsm8k dataset.prompt_template={{problem}} dataset.limit=200 seed=1 "
+    "dataset.eval_size=16 algo.num_generations=4 rollout.max_completion_length=32 train.max_steps=20",
+    CACHE_METRICS.format(" ".join(f"eval_cache_hit_rate_size{size}" for size in (8, 12, 16))),
+)
+
+
+def write_small_moe() -> None:
+    """OLMoE's architecture with random weights: 4 layers of 16 experts, top-2, and a token per byte."""
+    import torch
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+    tokens = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    letters = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
+    letters.pre_tokenizer, letters.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="<end>").save_pretrained(SMALL_MOE)
+    shape = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
+    shape |= {"num_experts": 16, "num_experts_per_tok": 2, "vocab_size": len(tokens), "eos_token_id": 0}
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("olmoe", **shape)).save_pretrained(SMALL_MOE)
 
 
 def write_openings() -> None:
@@ -82,5 +112,7 @@ def mean_and_spread(values: list[float]) -> str:
 
 if __name__ == "__main__":
     write_openings()
+    if not SMALL_MOE.exists():
+        write_small_moe()
     for case in [word for word in sys.argv[1:] if "=" not in word] or CASES:
         measure(case, [word for word in sys.argv[1:] if "=" in word])

@@ -36,7 +36,7 @@ OPTIONS: dict[tuple[str, ...], tuple[tuple[str, ...], dict[str, Any]]] = {
         ("", "plan", "resume", "score", "eval"),
         {"help": "a folder of your own options", "metavar": "DIR"},
     ),
-    ("--checkpoint",): (("eval", "export"), {"help": "best, final, last or a step", "metavar": "WHICH"}),
+    ("--checkpoint",): (("eval", "export"), {"help": "best, healthy, last, final or a step", "metavar": "WHICH"}),
     ("--merge",): (("export",), {"help": "fold adapters into their base"}),
     ("--dtype",): (
         ("export",),

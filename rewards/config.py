@@ -1,6 +1,6 @@
 """The `reward` settings."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le
@@ -87,6 +87,14 @@ class ReconstructionConfig:
 
 
 @dataclass
+class ExpertCacheConfig:
+    sizes: list[int] = field(default_factory=lambda: [8, 16, 32])
+    """For reward=expert_cache: each prompt appears once for each of these sizes, in experts."""
+    layers: Any = "middle"
+    """Which layers have a cache each: middle, all, a number from 0, or a list of numbers."""
+
+
+@dataclass
 class RewardConfig:
     components: dict[str, Component] = field(default_factory=dict)
     """The reward is the weighted sum of these. Each is logged under its name."""
@@ -98,21 +106,7 @@ class RewardConfig:
     math: MathConfig = field(default_factory=MathConfig)
     model: RewardModelConfig = field(default_factory=RewardModelConfig)
     reconstruction: ReconstructionConfig = field(default_factory=ReconstructionConfig)
-
-    def with_current_sections(self) -> "RewardConfig":
-        """A component's YAML hands it a copy of a section, under that section's name. Renew those after a change."""
-        sections = {name: dict(vars(getattr(self, name))) for name in ("sql", "math", "reconstruction")}
-        components = {
-            name: replace(
-                part,
-                args={
-                    key: sections.get(key, value) if isinstance(value, dict) else value
-                    for key, value in part.args.items()
-                },
-            )
-            for name, part in self.components.items()
-        }
-        return replace(self, components=components)
+    expert_cache: ExpertCacheConfig = field(default_factory=ExpertCacheConfig)
 
     def all_components(self) -> dict[str, Component]:
         own = {short_name(self.function): Component(self.function)} if self.function else {}

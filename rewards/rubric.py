@@ -6,7 +6,12 @@ A completion ends in one of three ways, which must not be confused:
 - unscorable: every component returned None, because the example allows no verdict;
 - broken: a component raised or returned NaN. That says nothing about the answer, so it gets no reward, not zero.
 
-A component that needs a model names it in its `needs`, and is handed a callable under that keyword.
+A component may also have these attributes:
+
+- `needs`: the names of models. It is handed a callable under each of these keywords.
+- `signals`: the names of what it reads from inside the policy. Each is a keyword too, with a value per completion.
+- `section`: the part of the reward's settings that its constructor takes first.
+- `variants(prompt)`: the forms in which each prompt is to be asked.
 """
 
 import asyncio
@@ -17,7 +22,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from rewards.config import Component, RewardConfig
 from rewards.support import plugins
@@ -32,6 +37,22 @@ LogExtra = Callable[[str, Sequence[Any]], None]
 EMPTY = "The reward is empty. Set reward.function=file.py:name, or choose another reward=."
 
 
+class Variant(NamedTuple):
+    prefix: str  # goes before the first user message
+    columns: dict[str, Any]
+
+
+class Pooled(float):
+    """A logged value whose mean is weighted, such as a rate over all tokens rather than over completions."""
+
+    weight: float
+
+    def __new__(cls, value: float, weight: float = 1.0) -> Self:
+        pooled = super().__new__(cls, value)
+        pooled.weight = weight
+        return pooled
+
+
 @dataclass(frozen=True)
 class Answer:
     prompt: Text
@@ -39,6 +60,7 @@ class Answer:
     token_ids: Sequence[int]
     columns: dict[str, Any]
     transcript: str | None = None  # the text with tools' results in their places
+    signals: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -56,16 +78,17 @@ class Score:
 
 class Rubric:
     def __init__(self, config: RewardConfig, helpers: Mapping[str, Any] | None = None) -> None:
-        """Without `helpers`, components that need one are left out, and listed in `deferred`."""
+        """Without `helpers`, components that need one, or the policy, are left out, and listed in `deferred`."""
         self.weights: dict[str, float] = {}
         self.functions: dict[str, Callable[..., Any]] = {}
         self.deferred: list[str] = []
+        self.signals: set[str] = set()
         self._add(config, helpers)
 
     def extended(self, config: RewardConfig, helpers: Mapping[str, Any]) -> "Rubric":
         """With this config's further components. Those in common are not built again: one may hold a model."""
         other = Rubric(RewardConfig())
-        other.weights, other.functions = dict(self.weights), dict(self.functions)
+        other.weights, other.functions, other.signals = dict(self.weights), dict(self.functions), set(self.signals)
         other._add(config, helpers)
         return other
 
@@ -73,9 +96,10 @@ class Rubric:
         for name, component in config.all_components().items():
             if name in self.functions:
                 continue
-            function, needs = _build(name, component), needs_of(component)
+            function, needs = _build(name, component, config), needs_of(component)
             self.weights[name] = component.weight
-            if needs and helpers is None:
+            self.signals.update(signals_of(component))
+            if (needs or signals_of(component)) and helpers is None:
                 self.deferred.append(name)
             else:
                 self.functions[name] = functools.partial(function, **{need: (helpers or {})[need] for need in needs})
@@ -111,26 +135,42 @@ def needs_of(component: Component) -> tuple[str, ...]:
     return tuple(getattr(plugins.load(component._target_), "needs", ()))
 
 
-def missing_columns(component: Component, columns: Mapping[str, Any]) -> list[str]:
+def signals_of(component: Component) -> tuple[str, ...]:
+    return tuple(getattr(plugins.load(component._target_), "signals", ()))
+
+
+def variant_makers(config: RewardConfig) -> list[Callable[[str], list[Variant]]]:
+    parts = config.all_components().items()
+    return [
+        _build(name, part, config).variants for name, part in parts if hasattr(plugins.load(part._target_), "variants")
+    ]
+
+
+def missing_columns(config: RewardConfig, name: str, columns: Mapping[str, Any]) -> list[str]:
     """The keywords that it cannot do without and would not get. This needs no call, and so none of its helpers."""
-    given = {*_trl_arguments([]), "trainer_state", "log_extra", "log_metric", *needs_of(component), *columns}
-    parameters = inspect.signature(_build("", component)).parameters.values()
+    component = config.all_components()[name]
+    given = {*_trl_arguments([]), "trainer_state", "log_extra", "log_metric", *columns}
+    given.update(needs_of(component), signals_of(component))
+    parameters = inspect.signature(_build(name, component, config)).parameters.values()
     required = (p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
     return [name for name in required if name not in given]
 
 
-def _build(name: str, component: Component) -> Callable[..., Any]:
+def _build(name: str, component: Component, config: RewardConfig) -> Any:
     target: Any = plugins.load(component._target_)
-    is_class = inspect.isclass(target)
     try:
-        return target(**component.args) if is_class else functools.partial(target, **component.args)
+        if not inspect.isclass(target):
+            return functools.partial(target, **component.args)
+        section = [getattr(config, target.section)] if hasattr(target, "section") else []
+        return target(*section, **component.args)
     except Exception as error:
         raise InputError(f"Reward {name} cannot be built from {component._target_}: {describe(error)}") from error
 
 
 def _trl_arguments(answers: Sequence[Answer]) -> dict[str, Any]:
-    names = dict.fromkeys(name for answer in answers for name in answer.columns)
-    return {name: [answer.columns.get(name) for answer in answers] for name in names} | {
+    rows = [answer.columns | answer.signals for answer in answers]
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names} | {
         "prompts": [answer.prompt for answer in answers],
         "completions": [
             answer.text if isinstance(answer.prompt, str) else [{"role": "assistant", "content": answer.text}]

@@ -5,7 +5,16 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
-from rewards.rubric import Score
+from rewards.rubric import Pooled, Score
+
+
+def weights_of(values: Sequence[float]) -> list[float]:
+    return [value.weight if isinstance(value, Pooled) else 1.0 for value in values]
+
+
+def weighted_mean(values: Sequence[float]) -> float:
+    weights = weights_of(values)
+    return statistics.fmean(values, weights if any(weights) else None)
 
 
 def summarize(scores: Sequence[Score]) -> dict[str, float]:
@@ -21,9 +30,9 @@ def summarize(scores: Sequence[Score]) -> dict[str, float]:
         named["reward", "reward_std"] = score.reward
         for names, value in named.items():
             if isinstance(value, int | float) and math.isfinite(value):
-                values[names].append(float(value))
+                values[names].append(value)
     for (mean, spread), found in values.items():
-        summary[mean] = statistics.fmean(found)
+        summary[mean] = weighted_mean(found)
         if spread:
             summary[spread] = statistics.stdev(found) if len(found) > 1 else 0.0
     return summary

@@ -28,6 +28,7 @@ ARCHITECTURES = {
     "gpt2": {"num_key_value_heads": 4},
     "mixtral": EXPERTS | {"num_local_experts": 4},
     "olmoe": EXPERTS | {"num_experts": 4},
+    "qwen2_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 8},
     "qwen3_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16},
     "granitemoe": EXPERTS | {"num_local_experts": 4, "logits_scaling": 3.0, "attention_multiplier": 0.1},
 }

@@ -20,6 +20,8 @@ class DatasetConfig:
     """Text-to-SQL: the folder of <db_id>/<db_id>.sqlite. null: look beside the questions."""
     limit: Annotated[int | None, Ge(1)] = None
     """Read only this many rows of each file or split."""
+    streaming: bool = False
+    """Fetch just those rows from the Hub, at each launch, instead of downloading the dataset once."""
     eval_path: str | None = None
     """Held-out rows from a source of their own."""
     eval_split: str | None = None

@@ -13,7 +13,9 @@ PERPLEXITY = "perplexity"
 METRICS = {  # the other metrics, each as the reward that logs it
     "accuracy": "rewards.maths.reward.Accuracy",
     "bertscore": "rewards.summaries.gold.BertScore",
+    "cache_curve": "rewards.experts.reward.CacheCurve",
     "execution_accuracy": "rewards.sql.reward.Execution",
+    "repetition": "rewards.repetition.RepetitionPenalty",
     "rouge": "rewards.summaries.gold.Rouge",
 }
 _BERTSCORE_LAYERS = {"roberta-large": 17, "roberta-base": 10, "bert-base-uncased": 9, "distilbert-base-uncased": 5}
@@ -38,7 +40,7 @@ class EvalConfig:
     prompt_template: str | None = None
     """In place of dataset.prompt_template."""
     metrics: list[str] = field(default_factory=list)
-    """Besides the reward: accuracy, bertscore, execution_accuracy, perplexity, rouge, or any reward as file.py:name."""
+    """Also: accuracy, bertscore, cache_curve, execution_accuracy, perplexity, repetition, rouge, file.py:name."""
     pass_k: list[int] = field(default_factory=list)
     """The k of each pass@k. With several samples, 1 and their number are always reported."""
     pass_threshold: float = 1.0
@@ -47,6 +49,10 @@ class EvalConfig:
     """Also report each metric for each value of this dataset column."""
     best: dict[str, float] = field(default_factory=dict)
     """Keep the checkpoint with the highest weighted sum of these metrics, as +eval.best.reward=1."""
+    max_perplexity_ratio: Annotated[float | None, Ge(1)] = None
+    """Stop the run when held-out perplexity is over this many times the starting model's."""
+    max_repetition_rise: Annotated[float | None, Ge(0), Le(1)] = None
+    """Or when the share of repeated token trigrams has risen by more than this."""
     bertscore_model: str = "FacebookAI/roberta-large"
     """The encoder for BERTScore."""
     bertscore_layer: Annotated[int | None, Ge(1)] = None
@@ -55,6 +61,12 @@ class EvalConfig:
     @property
     def ks(self) -> list[int]:
         return sorted({*self.pass_k, *((1, self.num_samples) if self.num_samples > 1 else ())})
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """By the metric that each holds for."""
+        named = {"perplexity_ratio": self.max_perplexity_ratio, "repetition_rise": self.max_repetition_rise}
+        return {name: limit for name, limit in named.items() if limit is not None}
 
     def layer_for_bertscore(self) -> int | None:
         return self.bertscore_layer or _BERTSCORE_LAYERS.get(self.bertscore_model.rpartition("/")[2])
@@ -75,9 +87,8 @@ class EvalConfig:
     def scoring(self, training: RewardConfig) -> RewardConfig:
         """The reward, and each metric that it lacks as a component of weight 0."""
         present = {component._target_ for component in training.all_components().values()}
-        arguments = {"accuracy": {"math": vars(training.math)}, "execution_accuracy": {"sql": vars(training.sql)}}
         added = {
-            short_name(name): Component(METRICS.get(name, name), 0.0, arguments.get(name, {}))
+            short_name(name): Component(METRICS.get(name, name), 0.0)
             for name in self.metrics
             if name != PERPLEXITY and METRICS.get(name, name) not in present
         }

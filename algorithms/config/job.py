@@ -62,6 +62,7 @@ class Sizes:
     max_steps: int
     micro_batch_tokens: int
     generation_batch: int
+    micro_batch_size: int  # the completions of full length that those tokens hold
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from annotated_types import Ge, Gt
+from annotated_types import Ge, Gt, Lt
 
 
 @dataclass
@@ -13,7 +13,9 @@ class LoraConfig:
     alpha: Annotated[float, Gt(0)] = 32.0
     """Adapters are scaled by alpha / r."""
     target_modules: list[str] | None = None
-    """Names of the layers to adapt. null: every linear layer but the output head."""
+    """Layers to adapt, and `experts` and `router` if it has them. null: all these, but not the output head."""
+    dropout: Annotated[float, Ge(0), Lt(1)] = 0.0
+    """On the adapters' inputs. Only for algo=sft."""
     use_rslora: bool = False
     """Scale by alpha / sqrt(r) instead."""
     use_dora: bool = False

@@ -16,6 +16,7 @@ class Example:
     prompt_ids: list[int] = field(default_factory=list)
     gold: str | None = None  # a completion that deserves full reward, if the dataset knows one
     rejected: str | None = None  # and a worse one
+    prefix: str = ""  # what a reward wants said before the first user message
     demonstration: list[list[int]] | None = None  # if the run needs them: the ids of a prompt, and of the gold after it
     rejected_ids: list[int] = field(default_factory=list)
 

@@ -1,7 +1,7 @@
 """Make a dataset ready for a job: read it, drop what cannot be learnt from, hold some out, and tokenise."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 from algorithms.config.dataset import DatasetConfig
 from algorithms.config.evaluation import PERPLEXITY
 from algorithms.config.job import Recipe
-from algorithms.data.examples import Example, Splits
+from algorithms.data.examples import Example, Splits, as_plain_text
 from algorithms.data.sources import local_file, read_corpus
 from algorithms.data.task import Findings, Task
 from algorithms.data.tokenizing import Tokenizing
 from algorithms.tools.toolbox import instructions
 from rewards.config import RewardConfig
+from rewards.rubric import Variant, variant_makers
 from rewards.support import plugins
 from rewards.support.errors import InputError
 from rewards.support.files import digest
@@ -47,6 +48,7 @@ def what_decides_the_data(recipe: Recipe) -> list[Any]:
     return [
         *(recipe.dataset, reward.sql, reward.math, reward.reconstruction.tfidf_corpus, recipe.rollout.tools),
         *(recipe.train.evaluates, recipe.eval.prompt_template, recipe.eval.limit, algo.trains, gold),
+        variant_makers(reward) and (reward.all_components(), reward.expert_cache),
         any(gold) and (recipe.rollout.max_completion_length, algo.is_supervised, algo.needs_rejected),
     ]
 
@@ -69,14 +71,16 @@ def prepare(recipe: Recipe, tokenizer: Any) -> Prepared:
     rows = [(example.prompt, example.columns) for example in splits.everything]
     fingerprint = digest([rows, task.fingerprint(splits.everything), corpora])
     parts = [task.screen(examples, findings) for examples in (splits.train, splits.held_out)]
+    for variants in variant_makers(
+        recipe.reward
+    ):  # after the split, so that no form of a held-out prompt is trained on
+        parts = [[form for example in examples for form in _forms(example, variants)] for examples in parts]
     about_tools = instructions(recipe.rollout.tools)
     if tokenizer is not None:
         parts = [
-            Tokenizing(recipe, owner, tokenizer, about_tools, findings).apply(
-                examples, with_gold=with_gold, whole=whole
-            )
-            for owner, examples, with_gold, whole in zip(
-                (task, eval_task), parts, _needs_gold(recipe), (recipe.algo.is_supervised, False), strict=True
+            Tokenizing(recipe, owner, tokenizer, about_tools, findings).apply(examples, with_gold, held_out)
+            for owner, examples, with_gold, held_out in zip(
+                (task, eval_task), parts, _needs_gold(recipe), (False, True), strict=True
             )
         ]
     needed = parts[0] if recipe.algo.trains else parts[1]
@@ -84,6 +88,11 @@ def prepare(recipe: Recipe, tokenizer: Any) -> Prepared:
         raise InputError(_why_nothing_is_left(config, splits, findings))
     rendered = tokenizer.decode(needed[0].prompt_ids) if tokenizer else None
     return Prepared(Splits(parts[0], parts[1], corpora), findings, fingerprint, rendered)
+
+
+def _forms(example: Example, variants: Callable[[str], list[Variant]]) -> Iterator[Example]:
+    for prefix, columns in variants(as_plain_text(example.prompt)):
+        yield replace(example, prefix=prefix + example.prefix, columns=example.columns | columns)
 
 
 def read_corpora(recipe: Recipe, held_out: Sequence[Example] = ()) -> dict[str, list[str]]:

@@ -50,10 +50,12 @@ def local_file(path: str, split: str) -> Path | None:
     return None
 
 
-def read_rows(path: str, split: str, limit: int | None = None, subset: str | None = None) -> list[Row]:
+def read_rows(
+    path: str, split: str, limit: int | None = None, subset: str | None = None, *, streaming: bool = False
+) -> list[Row]:
     file = local_file(path, split)
     if file is None:
-        rows = _read_with_datasets(f"{path} ({split})", path, name=subset, split=split)
+        rows = _read_with_datasets(f"{path} ({split})", path, name=subset, split=split, streaming=streaming)
     elif file.suffix.lower() == ".parquet":
         rows = _read_with_datasets(file.name, "parquet", split="train", data_files=str(file))
     elif file.suffix.lower() in SUFFIXES:
@@ -89,18 +91,18 @@ def _passage(row: Row) -> str:
     return f"{question}\n{body}" if question else body
 
 
-def _read_with_datasets(label: str, path: str, **options: str | None) -> Iterator[Row]:
+def _read_with_datasets(label: str, path: str, **options: Any) -> Iterator[Row]:
     import datasets  # a second's import, which JSON files can do without
 
     datasets.disable_progress_bars()
     try:
-        table = datasets.load_dataset(path, **options)
+        for number, row in enumerate(datasets.load_dataset(path, **options), 1):
+            yield Row(f"{label} row {number}", row)
     except Exception as error:
         raise InputError(
             f"Cannot load the dataset {label}: {describe(error.__cause__ or error)}\n"
             "Check the name, the split and the connection, or set dataset.path to a local file."
         ) from error
-    return (Row(f"{label} row {number}", row) for number, row in enumerate(table, 1))
 
 
 def _read_json(file: Path) -> Iterator[Row]:

@@ -32,7 +32,10 @@ class Task:
             raise InputError("dataset.path is not set. Give a JSON, JSONL or Parquet file, or a Hub name.")
         if self.config.db_root:
             raise InputError("dataset.db_root is for text-to-SQL. Use dataset=bird or dataset=spider with your file.")
-        return [self.example(row) for row in read_rows(path, split, self.config.limit, self.config.subset)]
+        return [self.example(row) for row in self.rows(path, split)]
+
+    def rows(self, path: str, split: str) -> list[Row]:
+        return read_rows(path, split, self.config.limit, self.config.subset, streaming=self.config.streaming)
 
     def screen(self, examples: list[Example], findings: Findings) -> list[Example]:
         """The examples that are fit to train on."""
@@ -54,12 +57,12 @@ class Task:
         given, gold, rejected = row.find("prompt"), row.find("chosen", "completion"), row.find("rejected")
         columns = {name: value for name, value in row.columns.items() if name != "prompt"}
         conversation = row.find("messages", "chosen", kind=list)
-        if given is None and _is_conversation(conversation):  # the prompt is all but the assistant's last turn
+        if given is None and is_conversation(conversation):  # the prompt is all but the assistant's last turn
             answered = conversation[-1]["role"] == "assistant"
             given, gold = (conversation[:-1], conversation) if answered else (conversation, gold)
         if not isinstance(given, list):
             prompt = self.prompt(row.source, columns if given is None else columns | {"prompt": given})
-        elif _is_conversation(given):
+        elif is_conversation(given):
             prompt = self._with_system_prompt(given)
         else:
             raise InputError(f"{row.source}: a prompt must be text, or a list of messages with role and content.")
@@ -95,11 +98,11 @@ def _fill(name: str, template: str, source: str, values: dict[str, Any]) -> str:
         raise InputError(f"dataset.{name} is malformed ({error}). Write {{{{ for a brace.") from error
 
 
-def _is_conversation(value: Any) -> bool:
+def is_conversation(value: Any) -> bool:
     turns = value if isinstance(value, list) else []
     return bool(turns) and all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in turns)
 
 
 def _last_text(value: Any) -> str | None:
-    text = value[-1]["content"] if _is_conversation(value) else value
+    text = value[-1]["content"] if is_conversation(value) else value
     return str(text) if isinstance(text, str | int | float) else None

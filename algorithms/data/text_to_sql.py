@@ -6,7 +6,7 @@ import sqlite3
 from pathlib import Path
 
 from algorithms.data.examples import Example
-from algorithms.data.sources import Row, local_file, read_rows
+from algorithms.data.sources import Row, local_file
 from algorithms.data.task import Findings, Task
 from rewards.sql.gold import cuts_a_tie, gold_results
 from rewards.sql.sandbox import Query, Sandbox, SandboxError
@@ -29,7 +29,7 @@ class TextToSql(Task):
                 f"The questions in {path} need {self.needed_files}. "
                 "Set dataset.db_root to the folder of <db_id>/<db_id>.sqlite."
             )
-        return self.examples(read_rows(path, split, self.config.limit, self.config.subset), roots)
+        return self.examples(self.rows(path, split), roots)
 
     def _database_folders(self, questions: Path | None) -> list[Path]:
         """dataset.db_root, then the folders that BIRD and Spider ship beside their questions."""

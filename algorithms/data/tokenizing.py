@@ -1,5 +1,6 @@
 """Turn examples' prompts, and where a run needs them their gold completions, into token ids."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +19,13 @@ class Tokenizing:
     instructions: str | None  # about tools
     findings: Findings
 
-    def apply(self, examples: list[Example], *, with_gold: bool, whole: bool) -> list[Example]:
-        """Those that fit. A gold completion that is too long is cut, unless it is needed `whole`."""
-        kept = []
+    def apply(self, examples: list[Example], with_gold: bool, held_out: bool) -> list[Example]:
+        """Those that fit. A gold completion that is too long is cut, unless it is to be imitated."""
+        kept, supervised = [], self.recipe.algo.is_supervised
+        gold = functools.partial(self._gold, whole=supervised and not held_out)
+        only_prompts = held_out and not supervised and not any(example.gold for example in examples)
         for example in examples:
-            if reason := self._prompt(example) or (with_gold and self._gold(example, whole)):
+            if reason := self._prompt(example) or (with_gold and (self._itself if only_prompts else gold)(example)):
                 self.findings.dropped[reason].append(example.source)
             else:
                 kept.append(example)
@@ -32,7 +35,7 @@ class Tokenizing:
         """Returns why the example must go, if it must."""
         limit = self.recipe.dataset.max_prompt_length
         while True:
-            prompt = _with_instructions(example.prompt, self.instructions)
+            prompt = _with_instructions(_with_prefix(example.prompt, example.prefix), self.instructions)
             example.prompt = prompt if self.tokenizer.chat_template else as_plain_text(prompt)
             example.prompt_ids = self._encode(self._render(example, example.prompt), is_start=True)
             excess = len(example.prompt_ids) - limit
@@ -40,6 +43,14 @@ class Tokenizing:
                 return None if example.prompt_ids else "the prompt is empty"
             if not self.task.shorten(example, excess, self.tokenizer):
                 return f"the prompt is over dataset.max_prompt_length={limit}"
+
+    def _itself(self, example: Example) -> str | None:
+        """Where the data has no answers, the prompts are the only held-out text."""
+        if len(example.prompt_ids) < 2:
+            return "perplexity needs a gold completion, or a prompt of two tokens"
+        self.findings.flagged["without a gold completion, perplexity is that of the prompt"].append(example.source)
+        example.demonstration = [example.prompt_ids[:1], example.prompt_ids[1:]]
+        return None
 
     def _gold(self, example: Example, whole: bool) -> str | None:
         recipe, limit = self.recipe, self.recipe.rollout.max_completion_length
@@ -86,6 +97,13 @@ class Tokenizing:
         special = is_start and not self.tokenizer.chat_template  # a template writes its own
         whole = text.encode(errors="replace").decode()  # JSON can hold half a character, and tokenizers cannot
         return list(self.tokenizer.encode(whole, add_special_tokens=special, verbose=False))
+
+
+def _with_prefix(prompt: Text, prefix: str) -> Text:
+    if isinstance(prompt, str):
+        return prefix + prompt
+    first = next((turn for turn in prompt if turn["role"] == "user"), prompt[-1])
+    return [turn | {"content": f"{prefix}{turn['content']}"} if prefix and turn is first else turn for turn in prompt]
 
 
 def _with_instructions(prompt: Text, instructions: str | None) -> Text:

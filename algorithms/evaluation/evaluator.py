@@ -15,6 +15,7 @@ from algorithms.rollout.collector import Collector
 from algorithms.rollout.samples import Sample
 from algorithms.training.metrics import Metrics, Stopwatch, sample_metrics
 from algorithms.training.passes import Passes
+from rewards.summary import weighted_mean, weights_of
 
 Measured = dict[str, Measurement]  # of one example, by metric
 EVALUATION_STREAM = 2**32 - 1  # in place of a step: every evaluation of a run draws the same random numbers
@@ -54,7 +55,7 @@ class Evaluator:
             for name, value in (score.metrics | parts | {"reward": score.reward}).items():
                 if isinstance(value, int | float) and math.isfinite(value):
                     values[name].append(value)
-        measured = {name: (statistics.fmean(found), 1.0) for name, found in values.items()}
+        measured = {name: _measurement(found) for name, found in values.items()}
         verdicts = values["execution_accuracy"] or values["accuracy"] or values["reward"]
         passed = [verdict >= self.config.pass_threshold for verdict in verdicts]
         return measured | {f"pass@{k}": (pass_at(k, passed), 1.0) for k in self.config.ks if k <= len(passed)}
@@ -74,6 +75,11 @@ class Evaluator:
         for row, total in zip(rejected, totals[len(gold) :], strict=True):
             measured[row]["preference_accuracy"] = (float(totals[row] > total), 1.0)
         return measured
+
+
+def _measurement(values: list[float]) -> Measurement:
+    weight = statistics.fmean(weights_of(values))
+    return weighted_mean(values) * weight, weight
 
 
 def _summarize(examples: list[Measured], label: str) -> Metrics:

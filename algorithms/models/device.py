@@ -39,6 +39,11 @@ def vocabulary_tile(device: torch.device) -> int:
     return 32_768 if device.type == "cuda" else 1_024
 
 
+def tokens_between_looks(device: torch.device) -> int:
+    """Reading a token makes the host wait for a GPU, and then the GPU for the host. A CPU has no queue to keep full."""
+    return 8 if device.type == "cuda" else 1
+
+
 def use_fastest_products(model: nn.Module) -> None:
     """torch multiplies float32 matrices with Intel's MKL, which runs at half speed on AMD's CPUs. oneDNN does not."""
     cpu = Path("/proc/cpuinfo")

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from peft import LoraConfig as PeftLoraConfig
 from peft import PeftModel, get_peft_model
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from algorithms.config.job import ModelFiles
 from algorithms.config.model import LoraConfig, ModelConfig
+from algorithms.models.experts import bare_parameters
 from rewards.support.errors import InputError
 
 
@@ -35,7 +37,10 @@ def load_base_model(config: ModelConfig, files: ModelFiles, device: torch.device
         )
     elif config.quantization == "8bit":
         options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
-    return AutoModelForCausalLM.from_pretrained(files.weights, dtype=dtype, device_map={"": device}, **options)
+    model = AutoModelForCausalLM.from_pretrained(files.weights, dtype=dtype, device_map={"": device}, **options)
+    if getattr(model.config, "output_router_logits", False):  # it would compute a balancing loss at every token
+        model.config.output_router_logits = False
+    return model
 
 
 def switch_dropout_off(model: Any) -> Any:
@@ -67,7 +72,8 @@ def add_adapters(model: Any, lora: LoraConfig) -> Any:
         task_type="CAUSAL_LM",
         r=lora.r,
         lora_alpha=lora.alpha,
-        target_modules=lora.target_modules or "all-linear",
+        lora_dropout=lora.dropout,
+        **_targets(model, lora),
         use_rslora=lora.use_rslora,
         use_dora=lora.use_dora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),  # GPT-2's are transposed
@@ -76,6 +82,28 @@ def add_adapters(model: Any, lora: LoraConfig) -> Any:
     if hasattr(model.get_output_embeddings(), "lora_A"):
         raise InputError("model.lora.target_modules names the output head, which cannot have an adapter. Remove it.")
     return adapted
+
+
+def _targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
+    """Experts and routers are bare parameters, which PEFT is told of apart from layers."""
+    bare = {part: names for part, names in bare_parameters(model).items() if names}
+    if not bare:
+        return {"target_modules": lora.target_modules or "all-linear"}
+    head = model.get_output_embeddings()
+    # With its parent's name, or PEFT would take a shared expert's gate_proj to mean the routed experts too.
+    linear = {
+        ".".join(name.split(".")[-2:])
+        for name, m in model.named_modules()
+        if isinstance(m, nn.Linear) and m is not head
+    }
+    wanted = lora.target_modules or [*sorted(linear), *bare]
+    parameters = [name for part in wanted for name in bare.get(part, ())]
+    if parameters and (lora.use_dora or lora.dropout):
+        raise InputError(
+            f"PEFT cannot apply model.lora.{'use_dora' if lora.use_dora else 'dropout'} to experts and routers. "
+            "Switch it off, or adapt attention alone: model.lora.target_modules=[q_proj,k_proj,v_proj,o_proj]."
+        )
+    return {"target_modules": [name for name in wanted if name not in bare], "target_parameters": parameters or None}
 
 
 def recompute_layers_in_backward(model: Any) -> None:

@@ -11,6 +11,7 @@ from trl.kernels import ChunkedLogProbFunction
 
 from algorithms.models import attention
 from algorithms.models.device import vocabulary_tile
+from algorithms.models.experts import imbalance
 
 
 class Pair(NamedTuple):
@@ -28,6 +29,7 @@ class Outputs(NamedTuple):
     logprobs: Tensor
     entropy: Tensor
     values: Tensor | None = None
+    imbalance: Tensor | None = None  # of the load on the experts, if it is asked for
 
 
 class Policy(nn.Module):
@@ -65,23 +67,30 @@ class Policy(nn.Module):
     def share_prefix(self, on: bool) -> None:
         self.language_model.set_attn_implementation(attention.NAME if on else self._own_attention)
 
-    def forward(self, pairs: Sequence[Pair], temperature: float | None = None) -> Outputs:
+    def forward(self, pairs: Sequence[Pair], temperature: float | None = None, *, balance: bool = False) -> Outputs:
         # A confident policy writes the same completion many times over. Those run once too.
         numbers: dict[Pair, int] = {}
         rows = self.tensor([numbers.setdefault(Pair(*map(tuple, pair)), len(numbers)) for pair in pairs])
         distinct = list(numbers)
-        hidden = self._shared_states(distinct) if self.shares_prefix else self._ordinary_states(distinct)
+        inputs, scored = self._shared_inputs(distinct) if self.shares_prefix else self._ordinary_inputs(distinct)
+        found = self._body(**inputs, **({"output_router_logits": True} if balance else {}))
+        hidden = found.last_hidden_state.flatten(0, 1).index_select(0, scored)
         targets = self.tensor([token for pair in distinct for token in pair.completion])
         lengths = [len(pair.completion) for pair in distinct]
-        outputs = list(self._head(hidden, targets, temperature or self.temperature))
+        outputs = dict(zip(Outputs._fields, self._head(hidden, targets, temperature or self.temperature), strict=False))
         if (critic := self.value_head) is not None:
             # In float32: bfloat16 has too few digits for a difference of values.
-            outputs.append(hidden.float() @ critic.weight[0].float() + critic.bias.float())
+            outputs["values"] = hidden.float() @ critic.weight[0].float() + critic.bias.float()
+        if balance:
+            logits = [layer.flatten(0, -2).index_select(0, scored) for layer in found.router_logits]
+            outputs["imbalance"] = imbalance(logits, self.model.config.get_text_config().num_experts_per_tok, lengths)
         # Not x[rows], whose backward pass adds in an order that varies from run to run.
-        return Outputs(*(pad_sequence(x.split(lengths), batch_first=True).index_select(0, rows) for x in outputs))
+        return Outputs(
+            **{name: pad_sequence(x.split(lengths), True).index_select(0, rows) for name, x in outputs.items()}
+        )
 
-    def _shared_states(self, pairs: Sequence[Pair]) -> Tensor:
-        """The hidden state before each completion token, [tokens, hidden]. Neighbours with one prompt share it."""
+    def _shared_inputs(self, pairs: Sequence[Pair]) -> tuple[dict[str, Any], Tensor]:
+        """One row, in which neighbours with one prompt share it, and the place before each completion token."""
         tokens: list[int] = []
         positions: list[int] = []
         scored: list[int] = []
@@ -97,27 +106,31 @@ class Policy(nn.Module):
                 tokens += [last, *completion[:-1]]
                 positions += range(len(prefix), len(prefix) + len(completion))
                 lengths[-1].append(len(completion))
-        states = self.hidden_states([tokens], [positions], attention.PackedGroups(lengths))
-        return states[0, self.tensor(scored)]
+        inputs = {"input_ids": self.tensor([tokens]), "position_ids": self.tensor([positions])}
+        return inputs | {"layout": attention.PackedGroups(lengths)}, self.tensor(scored)
 
-    def _ordinary_states(self, pairs: Sequence[Pair]) -> Tensor:
-        """The same from one row per completion. Padding comes last, where no causal model can see it."""
+    def _ordinary_inputs(self, pairs: Sequence[Pair]) -> tuple[dict[str, Any], Tensor]:
+        """The same with a row per completion. Padding comes last, where no causal model can see it."""
         rows = pad_sequence([self.tensor([*prompt, *completion[:-1]]) for prompt, completion in pairs], True)
-        states = self.language_model.base_model(input_ids=rows, use_cache=False).last_hidden_state
-        return torch.cat(
-            [row[len(prompt) - 1 :][: len(completion)] for row, (prompt, completion) in zip(states, pairs, strict=True)]
-        )
+        scored = [
+            row * rows.size(1) + len(prompt) - 1 + at
+            for row, (prompt, completion) in enumerate(pairs)
+            for at in range(len(completion))
+        ]
+        return {"input_ids": rows}, self.tensor(scored)
 
-    def hidden_states(self, tokens: list[list[int]], positions: list[list[int]], layout: attention.Layout) -> Tensor:
-        output = self.language_model.base_model(
-            input_ids=self.tensor(tokens), position_ids=self.tensor(positions), layout=layout, use_cache=False
-        )
-        states: Tensor = output.last_hidden_state
-        return states
+    def _body(self, **inputs: Any) -> Any:
+        """All but the output head."""
+        return self.language_model.base_model(**inputs, use_cache=False)
 
-    def next_logits(self, tokens: list[int], positions: list[int], layout: attention.Layout) -> Tensor:
+    def run_through(self, tokens: Sequence[int], layout: attention.Layout | None = None) -> None:
+        """One sequence, for what the layout or a tap keeps of it."""
+        shared = {"layout": layout or attention.PackedGroups([[len(tokens)]])} if self.shares_prefix else {}
+        self._body(input_ids=self.tensor([tokens]), position_ids=self.tensor([range(len(tokens))]), **shared)
+
+    def next_logits(self, tokens: Tensor, positions: Tensor, layout: attention.Layout) -> Tensor:
         """One decoding step: a token per row in, [rows, vocabulary] out."""
-        inputs = {"input_ids": self.tensor(tokens)[:, None], "position_ids": self.tensor(positions)[:, None]}
+        inputs = {"input_ids": tokens[:, None], "position_ids": positions[:, None]}
         logits: Tensor = self.language_model(**inputs, layout=layout, use_cache=False).logits
         return logits[:, 0].float()
 

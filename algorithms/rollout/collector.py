@@ -9,6 +9,7 @@ from algorithms.data.examples import Example
 from algorithms.rollout.engine import Engine
 from algorithms.rollout.samples import Completion, Sample
 from algorithms.rollout.sampling import Request
+from algorithms.signals.recording import replay
 from algorithms.training.metrics import Stopwatch
 from algorithms.training.ranks import Ranks
 from rewards.rubric import Answer, Rubric
@@ -48,7 +49,9 @@ class Collector:
         """The fields of each sample but its example, which the other ranks have already."""
         texts = [self.engine.referee.texts(completion) for completion in completions]
         answers = [
-            Answer(example.prompt, own, completion.own_tokens, example.columns, whole)
+            Answer(
+                example.prompt, own, completion.own_tokens, example.columns, whole, self._signals(example, completion)
+            )
             for example, completion, (own, whole) in zip(examples, completions, texts, strict=True)
         ]
         scores = self.rubric.score(answers, state)
@@ -56,6 +59,14 @@ class Collector:
             if score.error:
                 score.error = f"rank {self.ranks.rank}: {score.error}"
         return list(zip(completions, [whole for _, whole in texts], scores, strict=True))
+
+    def _signals(self, example: Example, completion: Completion) -> dict[str, Any]:
+        """They are taken off the completion, being too large to send to the other ranks."""
+        if self.engine.taps and not completion.signals:
+            self.control.beat()
+            replay(self.engine.policy, self.engine.taps, example.prompt_ids, completion)
+        signals, completion.signals = completion.signals, {}
+        return signals
 
     def gather(self, examples: Sequence[Example], results: list[tuple[Any, ...]]) -> list[Sample]:
         everyones = [result for share in self.ranks.gather(results) for result in share]

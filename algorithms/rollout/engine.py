@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
+from algorithms.models.device import tokens_between_looks
 from algorithms.models.policy import Policy
 from algorithms.rollout.cache import DecodeCache, Prefill
 from algorithms.rollout.referee import Draft, Referee
 from algorithms.rollout.samples import Completion
 from algorithms.rollout.sampling import Request, Sampler
+from algorithms.signals.recording import Recording, Tap
 
 
 @dataclass
@@ -22,6 +24,7 @@ class Engine:
     referee: Referee
     batch_size: int
     on_token: Callable[[], None] = lambda: None  # may raise, to drop the work
+    taps: dict[str, Tap] = field(default_factory=dict)  # by the signal that each records
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
@@ -46,34 +49,51 @@ class Engine:
         yield from [batch] if batch else []
 
     def _generate_shared(self, drafts: list[Draft], sampler: Sampler) -> None:
-        cache = self._prefill(drafts)
-        rows = list(range(len(drafts)))
-        while True:
-            self.on_token()
-            live = [drafts[row] for row in rows]
-            tokens = [(draft.completion.tokens or draft.request.prompt)[-1] for draft in live]
-            positions = [len(draft.request.prompt) - 1 + cache.position for draft in live]
-            logits = self.policy.next_logits(tokens, positions, cache)
-            self.referee.advance(live, sampler.choose(logits, rows, cache.position).tolist())
-            cache.position += 1
-            going_on = [index for index, draft in enumerate(live) if not draft.done]
-            if not going_on:
-                return
-            if len(going_on) < len(rows):
-                cache.keep(going_on)
-                rows = [rows[index] for index in going_on]
+        """Each step reads a row's latest token and chooses its next. Only a tap needs the very last one read."""
+        extra = int(bool(self.taps))
+        stride = 1 if self.referee.toolbox else tokens_between_looks(self.policy.device)
+        with Recording(self.taps).running() as recording:
+            cache, rows = self._prefill(drafts, recording, extra), list(range(len(drafts)))
+            while rows:
+                self.on_token()
+                live = [drafts[row] for row in rows]
+                steps = min(stride, *(draft.limit + extra - cache.position for draft in live))
+                for choices in self._decode(live, rows, steps, cache, sampler, recording):
+                    writing = [at for at, draft in enumerate(live) if not draft.done]
+                    self.referee.advance([live[at] for at in writing], [choices[at] for at in writing])
+                going_on = [
+                    at for at, d in enumerate(live) if not d.done or cache.position < len(d.completion.tokens) + extra
+                ]
+                if 0 < len(going_on) < len(rows):
+                    cache.keep(going_on)
+                rows = [rows[at] for at in going_on]
+        recording.hand_out([draft.request.prompt for draft in drafts], [draft.completion for draft in drafts])
 
-    def _prefill(self, drafts: list[Draft]) -> DecodeCache:
+    def _decode(
+        self, live: list[Draft], rows: list[int], steps: int, cache: DecodeCache, sampler: Sampler, recording: Recording
+    ) -> list[list[int]]:
+        """[steps, rows] of tokens. The host looks at none of them until all are chosen."""
+        latest = [(draft.completion.tokens or draft.request.prompt)[-1] for draft in live]
+        tokens, starts, index = self.policy.tensor([latest, [len(draft.request.prompt) - 1 for draft in live], rows])
+        chosen = []
+        for _ in range(steps):
+            logits = self.policy.next_logits(tokens, starts + cache.position, cache)
+            recording.after_decoding(rows)
+            chosen.append(tokens := sampler.choose(logits, index, cache.position))
+            cache.position += 1
+        return torch.stack(chosen).tolist()
+
+    def _prefill(self, drafts: list[Draft], recording: Recording, extra: int) -> DecodeCache:
         """Run each distinct prompt once. Its last token is left for the first decoding step."""
         numbers: dict[tuple[int, ...], int] = {}
         prompt_of_row = [numbers.setdefault(tuple(draft.request.prompt), len(numbers)) for draft in drafts]
         prefills = [Prefill() for _ in numbers]
         for prompt, prefill in zip(numbers, prefills, strict=True):
             self.on_token()
-            prefix = list(prompt[:-1] or prompt)  # a model cannot run on nothing; the stand-in is masked as padding
-            self.policy.hidden_states([prefix], [list(range(len(prefix)))], prefill)
+            self.policy.run_through(prompt[:-1] or prompt, prefill)  # a stand-in for nothing is masked as padding
+            recording.after_prefill(prompt)
         prefix_lengths = self.policy.tensor([len(prompt) - 1 for prompt in numbers])
-        return DecodeCache(prefills, prefix_lengths, prompt_of_row, max(draft.limit for draft in drafts))
+        return DecodeCache(prefills, prefix_lengths, prompt_of_row, max(draft.limit for draft in drafts) + extra)
 
     def _generate_ordinary(self, drafts: list[Draft], sampler: Sampler) -> None:
         """For models that cannot share a prompt. transformers runs their cache, and we still choose and stop."""

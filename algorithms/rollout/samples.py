@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ class Completion:
     truncated: bool = False  # cut off by a limit on length or turns
     tool_calls: int = 0
     tool_errors: int = 0
+    signals: dict[str, Any] = field(default_factory=dict, compare=False)  # from inside the policy, until it is scored
 
     @property
     def own_tokens(self) -> list[int]:

@@ -29,22 +29,23 @@ class Sampler:
         device: torch.device,
         stop_ids: frozenset[int] = frozenset(),
     ) -> None:
-        self.min_length, self.stop_ids = config.min_completion_length, sorted(stop_ids)
+        self.min_length = config.min_completion_length
+        self.stop_ids = torch.tensor(sorted(stop_ids), dtype=torch.long, device=device)
         self.temperature = config.temperature
         self.filters = [
             *([TopKLogitsWarper(config.top_k)] if config.top_k else []),
             *([TopPLogitsWarper(config.top_p)] if config.top_p < 1 else []),
             *([MinPLogitsWarper(config.min_p)] if config.min_p else []),
         ]
-        self.draws = None  # [requests, max_completion_length], uniform in [0, 1)
+        self.draws = None  # [requests, positions], uniform in [0, 1)
         if requests[0].stream is not None:
-            draws = [np.random.default_rng(r.stream).random(config.max_completion_length) for r in requests]
+            draws = [np.random.default_rng(r.stream).random(config.max_completion_length + 1) for r in requests]
             self.draws = torch.from_numpy(np.stack(draws)).to(device)
 
-    def choose(self, logits: Tensor, rows: list[int], position: int) -> Tensor:
+    def choose(self, logits: Tensor, rows: list[int] | Tensor, position: int) -> Tensor:
         """`logits` is [rows, vocabulary], for these requests at this position of their completions."""
         if position < self.min_length:
-            logits[:, self.stop_ids] = -torch.inf
+            logits.index_fill_(1, self.stop_ids, -torch.inf)
         if self.draws is None:
             return logits.argmax(-1)
         scores = logits / self.temperature

@@ -49,6 +49,7 @@ def common_options(session: Session) -> dict[str, Any]:
         "bf16": recipe.model.precision(job.on_gpu) == "bfloat16",
         "deepspeed": deepspeed,
         "trust_remote_code": recipe.model.trust_remote_code,
+        "router_aux_loss_coef": recipe.algo.router_aux_loss_coef,
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",

@@ -22,7 +22,7 @@ SAME_NAME = {
     "rollout": "max_completion_length temperature top_k top_p",
 }
 KEPT_METRICS = (
-    *("loss", "grad_norm", "learning_rate", "kl", "entropy", "clip_ratio/"),
+    *("loss", "grad_norm", "learning_rate", "kl", "entropy", "aux_loss", "clip_ratio/"),
     *("updates", "step_time", "time/", "peak_memory"),
 )
 

@@ -27,6 +27,7 @@ _OURS = {  # the starts of the names of TRL's options that our settings decide
     ("push_to_hub", "hub_"): "launch export",
     ("seed",): "seed",
     ("beta",): "algo.beta",
+    ("router_aux_loss_coef",): "algo.router_aux_loss_coef",
 }
 _NEED_A_GPU = ("tf32", "use_liger_kernel", "activation_offloading", "torch_compile")
 

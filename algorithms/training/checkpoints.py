@@ -10,7 +10,7 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,8 +31,8 @@ class Checkpoints:
     keep: int
     zero: bool  # whether DeepSpeed writes the optimiser's state
 
-    def save(self, step: int, write: Callable[[Path], None], best_step: int | None) -> None:
-        """Every rank calls this, and its `write` adds that rank's files. The best checkpoint is never pruned."""
+    def save(self, step: int, write: Callable[[Path], None], kept_steps: Container[int | None]) -> None:
+        """Every rank calls this, and its `write` adds that rank's files. Those of `kept_steps` are not pruned."""
         with self.publishing(f"checkpoint-{step}") as scratch:
             write(scratch)
             self.ranks.barrier()
@@ -51,7 +51,7 @@ class Checkpoints:
                 )
         if self.ranks.is_main:
             for old in checkpoints_in(self.folder)[: -self.keep]:
-                if step_of(old) != best_step:
+                if step_of(old) not in kept_steps:
                     _discard(old)
 
     @contextlib.contextmanager

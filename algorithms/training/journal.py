@@ -13,11 +13,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerState
+from transformers import TrainerControl, TrainerState
 
 from algorithms.config.job import Job
+from algorithms.evaluation.guard import breach
 from algorithms.rollout.samples import Sample
-from algorithms.run_folder import COMPLETIONS, EVAL_COMPLETIONS, PROGRESS, TRAINER_STATE, Progress
+from algorithms.run_folder import COMPLETIONS, EVAL_COMPLETIONS, PROGRESS, TALLY, TRAINER_STATE, Progress
 from algorithms.training.metrics import Metrics, average, flat_group_share, sample_metrics
 from algorithms.training.trackers import Trackers
 from rewards.support.errors import suggest
@@ -25,10 +26,10 @@ from rewards.support.files import replacing, write_json
 
 log = logging.getLogger(__name__)
 
-TALLY = "tally.json"
 HEADLINE = (
     "reward",
     "execution_accuracy",
+    "cache_hit_rate",
     "rouge1",
     "perplexity",
     "loss",
@@ -48,6 +49,7 @@ class Tally:
     grader_errors: int = 0
     flat_groups: float = 0.0  # the sum of each step's share
     step_seconds: float | None = None
+    healthy_step: int | None = None  # the last whose evaluation was within the limits, if there are any
     algorithm: dict[str, float] = field(default_factory=dict)  # its state after the last finished step
 
 
@@ -68,7 +70,7 @@ class Journal:
         state = self.state
         state.max_steps = job.sizes.max_steps
         state.num_train_epochs = math.ceil(self._epoch(state.max_steps))
-        state.train_batch_size = job.recipe.completions_per_step
+        state.train_batch_size = job.sizes.micro_batch_size
         for name in ("logging_steps", "eval_steps", "save_steps"):
             setattr(state, name, job.interval(getattr(train, name)).steps)
         if self.is_main:
@@ -122,20 +124,32 @@ class Journal:
     def record_evaluation(self, samples: Sequence[Sample], metrics: Metrics) -> None:
         state, weights = self.state, self.job.recipe.eval.best
         self._append(EVAL_COMPLETIONS, map(self._row, samples))
+        healthy = not breach(self.job.recipe.eval, metrics)
+        if healthy and self.job.recipe.eval.limits:
+            self.tally.healthy_step = state.global_step
         names = {name.removeprefix("eval_"): weight for name, weight in weights.items()}
         if missing := sorted(names.keys() - metrics.keys()):
             log.warning("eval.best has %s, which this evaluation lacks. %s", missing[0], suggest(missing[0], metrics))
         elif names:
             objective = math.fsum(weight * metrics[name] for name, weight in names.items())
             metrics = metrics | {"objective": objective}
-            if state.global_step and objective > (-math.inf if state.best_metric is None else state.best_metric):
+            if (
+                healthy
+                and state.global_step
+                and objective > (-math.inf if state.best_metric is None else state.best_metric)
+            ):
                 state.best_metric, state.best_global_step = objective, state.global_step
                 state.best_model_checkpoint = str(self.job.folder / f"checkpoint-{state.global_step}")
         self._log(metrics, prefix="eval_")
 
+    def evaluation(self, step: int) -> Metrics:
+        """Of the start or of the latest step, without the prefix. Empty if that has none."""
+        entries = [e for e in self.state.log_history[:1] + self.state.log_history[-1:] if e["step"] == step]
+        return {name[5:]: value for entry in entries for name, value in entry.items() if name.startswith("eval_")}
+
     @property
-    def step_is_evaluated(self) -> bool:
-        return any(e["step"] == self.state.global_step and "eval_runtime" in e for e in self.state.log_history[-1:])
+    def steps_to_keep(self) -> tuple[int | None, ...]:
+        return self.state.best_global_step, self.tally.healthy_step
 
     def _epoch(self, step: int) -> float:
         return step * self.job.recipe.train.prompts_per_step / max(self.train_size, 1)
@@ -179,6 +193,9 @@ class Journal:
                 self.tally.file_sizes[name] = file.tell()
 
     def _write_state(self, folder: Path) -> None:
+        ended = self.state.global_step == self.state.max_steps
+        control = TrainerControl(should_training_stop=ended, should_save=ended or folder != self.job.folder)
+        self.state.stateful_callbacks["TrainerControl"] = control.state()
         with replacing(folder / TRAINER_STATE) as scratch:
             self.state.save_to_json(str(scratch))
 

@@ -15,6 +15,7 @@ from algorithms.config.rollout import RolloutConfig
 from algorithms.control import Control, Stopped
 from algorithms.data.examples import Splits
 from algorithms.evaluation.evaluator import Evaluator
+from algorithms.evaluation.guard import Degraded, breach, drift
 from algorithms.helpers.loading import load_helpers
 from algorithms.models.inheritance import inherit
 from algorithms.models.player import Player
@@ -23,6 +24,7 @@ from algorithms.rollout.engine import Engine
 from algorithms.rollout.referee import Referee
 from algorithms.rollout.samples import Sample
 from algorithms.run_folder import FINAL, TRAINER_STATE
+from algorithms.signals.recording import TAPS
 from algorithms.tools.toolbox import Toolbox
 from algorithms.training.checkpoints import Checkpoints
 from algorithms.training.journal import Journal
@@ -80,7 +82,8 @@ class Session:
 
     def _collector(self, rollout: RolloutConfig, rubric: Rubric) -> Collector:
         referee = Referee(rollout, self.player.stop_ids, self.player.tokenizer, self.toolbox)
-        engine = Engine(self.policy, referee, self.job.sizes.generation_batch, self.control.stop_if_asked)
+        taps = {name: TAPS[name](self.policy.model) for name in rubric.signals}
+        engine = Engine(self.policy, referee, self.job.sizes.generation_batch, self.control.stop_if_asked, taps)
         return Collector(engine, rubric, self.ranks, self.control)
 
     def __enter__(self) -> "Session":
@@ -149,16 +152,33 @@ class Session:
     def evaluate_if_due(self) -> None:
         interval = self.job.interval(self.job.recipe.train.eval_steps)
         due = interval.is_due(self.step) or self.step == self.job.sizes.max_steps
-        if self.data.held_out and due and not self.journal.step_is_evaluated:
+        if self.data.held_out and due and not self.journal.evaluation(self.step):
             start = time.perf_counter()
             self._seed_user_code(purpose=1)
             samples, metrics = self.evaluator.evaluate(self.data.held_out, self.state)
             self.check_grader(samples)
+            if self.job.recipe.algo.trains:
+                metrics |= drift(self.journal.evaluation(0) if self.step else metrics, metrics)
             self.journal.record_evaluation(samples, metrics | {"runtime": time.perf_counter() - start})
+        self._check_health()
+
+    def _check_health(self) -> None:
+        """Also on resuming, so that a stopped run only goes on if its limit was raised."""
+        if problem := breach(self.job.recipe.eval, self.journal.evaluation(self.step)):
+            healthy = self.journal.tally.healthy_step
+            kept = (
+                f"checkpoint-{healthy} is the last healthy one"
+                if healthy
+                else "No evaluation since the start was healthy"
+            )
+            raise Degraded(
+                f"Stopped at step {self.step}: {problem}. {kept}. Try a higher algo.beta, a lower train.learning_rate "
+                "or a repetition penalty. To go on regardless, resume with a higher limit."
+            )
 
     def is_save_due(self) -> bool:
         due = self.job.interval(self.job.recipe.train.save_steps).is_due(self.step, time.monotonic() - self.saved_at)
-        special = self.step in (self.job.sizes.max_steps, self.state.best_global_step)
+        special = self.step in (self.job.sizes.max_steps, *self.journal.steps_to_keep)
         return self.ranks.from_main(due) or special  # the ranks' clocks differ
 
     def save(self, save_optimizer: Callable[[Path], None]) -> None:
@@ -170,7 +190,7 @@ class Session:
             self._save_models(checkpoint)
             self.journal.save(checkpoint)
 
-        self.checkpoints.save(self.step, write, self.state.best_global_step)
+        self.checkpoints.save(self.step, write, self.journal.steps_to_keep)
         self.saved_step, self.saved_at = self.step, time.monotonic()
         log.info("Saved checkpoint-%d.", self.step)
 

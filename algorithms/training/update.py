@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from algorithms.algorithm import Algorithm, Credit, Rollout
 from algorithms.config.job import Recipe
-from algorithms.losses import Tokens, Totals
+from algorithms.losses import Loss, Tokens, Totals, reduce_tokens
 from algorithms.models.policy import IDLE, Outputs, Pair
 from algorithms.models.reference import Reference
 from algorithms.rollout.samples import Sample, rewards_by_group
@@ -99,12 +99,16 @@ class Updater:
             self.passes.control.beat()
             if is_first and not self.role:  # until any weights change, the step can still be dropped
                 self.passes.stop_if_asked()
-            now, chosen = self.learner.module([samples[at].pair for at in batch] or [IDLE]), [rows[at] for at in batch]
+            pairs, chosen = [samples[at].pair for at in batch], [rows[at] for at in batch]
+            now = self.learner.module(pairs or [IDLE], balance=bool(config.router_aux_loss_coef))
             if batch and is_first and not config.measures_first:
                 # This pass is under the policy that sampled, so it serves twice.
                 rollout.logprobs[chosen, : now.logprobs.size(1)] = now.logprobs.detach().to(rollout.logprobs)
             tokens = _tokens(chosen, now, rollout, credit)
             loss = self.algorithm.loss(tokens, totals)
+            if now.imbalance is not None:
+                balancing = config.router_aux_loss_coef * reduce_tokens(now.imbalance, tokens.mask, totals, "dapo")
+                loss = Loss(loss.value + balancing, loss.per_token | {"aux_loss": now.imbalance})
             self.learner.backward(loss.value, last=batch is batches[-1] and not imitates)
             losses.append(loss.value.item())
             logged = loss.per_token | {"entropy": tokens.entropy, "tokens": tokens.mask}

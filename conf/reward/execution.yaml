@@ -1,4 +1,3 @@
 components:
   execution:
     _target_: rewards.sql.reward.Execution
-    args: {sql: "${reward.sql}"}

@@ -1,4 +1,3 @@
 components:
   math:
     _target_: rewards.maths.reward.Accuracy
-    args: {math: "${reward.math}"}

@@ -1,4 +1,3 @@
 components:
   qatch:
     _target_: rewards.sql.reward.Qatch
-    args: {sql: "${reward.sql}"}

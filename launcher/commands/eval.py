@@ -25,7 +25,15 @@ from launcher.terminal import say, warn
 from rewards.support.errors import InputError
 
 NEW_ROWS = {"dataset", "dataset.path", "dataset.eval_path", "dataset.eval_split"}
-OF_TRAINING = ("algo", "train", "model.lora", "eval.best", "wandb")
+OF_TRAINING = (
+    "algo",
+    "train",
+    "model.lora",
+    "wandb",
+    "eval.best",
+    "eval.max_perplexity_ratio",
+    "eval.max_repetition_rise",
+)
 OF_BOTH = ("train.micro_batch_tokens", "train.log_columns")
 DECODING = ("temperature", "top_k", "top_p", "min_p", "max_completion_length", "min_completion_length")
 
@@ -100,5 +108,5 @@ def _only_evaluating(config: RunConfig) -> RunConfig:
         algo=EvaluateConfig("algorithms.evaluation.standalone.Evaluate", num_generations=config.eval.num_samples),
         model=replace(config.model, lora=LoraConfig()),
         train=TrainConfig(micro_batch_tokens=config.train.micro_batch_tokens, log_columns=config.train.log_columns),
-        eval=replace(config.eval, best={}),
+        eval=replace(config.eval, best={}, max_perplexity_ratio=None, max_repetition_rise=None),
     )

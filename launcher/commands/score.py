@@ -16,7 +16,7 @@ from launcher.config.composition import Composer
 from launcher.config.points import expand
 from launcher.config.schema import RunConfig
 from launcher.terminal import say, table, warn
-from rewards.rubric import EMPTY, Answer, Rubric, Score, text_of
+from rewards.rubric import EMPTY, Answer, Rubric, Score, signals_of, text_of
 from rewards.summary import summarize
 from rewards.support.errors import InputError
 
@@ -29,6 +29,11 @@ def main(args: Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # a user's reward may print
         if not config.reward.all_components():
             raise InputError(EMPTY)
+        for name, component in config.reward.all_components().items():
+            if signals := signals_of(component):
+                raise InputError(
+                    f"The reward {name} reads the policy's {signals[0]}, which a file lacks. Use launch eval."
+                )
         examples = open_task(config.dataset, config.reward).read(config.dataset.path, config.dataset.split)
         rubric = Rubric(config.reward, _load_helpers(config, Splits(examples, [], read_corpora(config))))
         tokenizer = functools.cache(lambda: _load_tokenizer(config))

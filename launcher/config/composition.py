@@ -106,7 +106,6 @@ class Composer:
         if check:
             validate(config)
         _make_paths_absolute(config)
-        config.reward = config.reward.with_current_sections()
         return config
 
     def explain(self, error: BaseException) -> str:

@@ -24,6 +24,8 @@ def read_overrides(composer: Composer, overrides: list[str]) -> tuple[RunConfig,
 def revise(config: RunConfig, source: RunConfig, keys: list[str]) -> RunConfig:
     """With the source's values for just these keys."""
     changes = _brought_by_the_dataset(config, source) if "dataset" in keys else {}
+    if "reward" in keys and "dataset" not in keys:
+        changes["eval.metrics"] = list(dict.fromkeys(config.eval.metrics + source.eval.metrics))
     if "train.num_train_epochs" in keys:
         changes["train.max_steps"] = None
     if "hardware.processes" in keys and source.hardware.processes:  # each of these two excludes the other
@@ -38,7 +40,6 @@ def revise(config: RunConfig, source: RunConfig, keys: list[str]) -> RunConfig:
         else:
             changes[key] = value_at(source, key)
     revised = with_values(config, changes)
-    revised.reward = revised.reward.with_current_sections()
     validate(revised)
     return revised
 

@@ -11,7 +11,7 @@ from algorithms.config.intervals import Interval, parse_duration
 from launcher.config.hardware import parse_minutes
 from launcher.config.schema import RunConfig, value_at
 from launcher.config.settings import Setting, settings_of
-from rewards.config import ReconstructionConfig
+from rewards.config import ExpertCacheConfig, ReconstructionConfig
 from rewards.summaries.reconstruction import SUMMARY_FIELD
 from rewards.support.errors import InputError, suggest
 
@@ -38,6 +38,7 @@ def validate(config: RunConfig) -> None:
     problems = problems or [
         *_training_problems(config),
         *_algo_problems(config),
+        *_cache_problems(config.reward.expert_cache),
         *_rollout_problems(config),
         *_eval_problems(config),
         *_hardware_problems(config),
@@ -75,6 +76,11 @@ def _training_problems(config: RunConfig) -> Iterator[str]:
             yield "Quantised weights cannot be trained. Set model.lora.r=16, or model.quantization=null."
         if lora.use_dora or lora.use_rslora or lora.target_modules:
             yield "model.lora has options set, but model.lora.r=0 trains without adapters. Set model.lora.r=16."
+    if lora.dropout and not (lora.r and config.algo.is_supervised and not config.algo.needs_rejected):
+        yield (
+            "model.lora.dropout is only for algo=sft with adapters. In RL it would make two passes over a completion "
+            "disagree, and PEFT cannot apply it to experts. Set model.lora.dropout=0."
+        )
     if config.completions_per_step > MAX_COMPLETIONS_PER_STEP:
         yield (
             f"train.prompts_per_step times algo.num_generations is {config.completions_per_step:,}, "
@@ -127,11 +133,23 @@ def _game_problems(algo: GameConfig, reconstruction: ReconstructionConfig) -> It
         yield "A reconstructor that samples nothing has nothing to learn from. Set algo.freeze_role2=true."
 
 
+def _cache_problems(cache: ExpertCacheConfig) -> Iterator[str]:
+    if not cache.sizes or min(cache.sizes) < 1 or len(set(cache.sizes)) < len(cache.sizes) or len(cache.sizes) > 64:
+        yield f"reward.expert_cache.sizes={cache.sizes!s:.80} must be 1 to 64 different sizes, each at least 1."
+    layers = cache.layers if isinstance(cache.layers, list) else [cache.layers]
+    if cache.layers not in ("middle", "all") and not (layers and all(type(layer) is int for layer in layers)):
+        yield f"reward.expert_cache.layers={cache.layers} must be middle, all, a number or a list such as [4,8]."
+
+
 def _eval_problems(config: RunConfig) -> Iterator[str]:
     settings = config.eval
     for name in settings.metrics:
         if name not in (*METRICS, PERPLEXITY) and "." not in name:
             yield f"eval.metrics has {name}, which is no file.py:name. {suggest(name, [*METRICS, PERPLEXITY])}"
+    measured = {*settings.metrics, *(part._target_ for part in config.reward.components.values())}
+    for limit in settings.limits:
+        if measured.isdisjoint([metric := limit.partition("_")[0], METRICS.get(metric)]):
+            yield f"eval.max_{limit} needs {metric} in eval.metrics. Add it, or set eval.max_{limit}=null."
     if not settings.temperature and (settings.num_samples > 1 or settings.top_k or settings.top_p < 1):
         yield "eval.num_samples, eval.top_k and eval.top_p are for sampling. Set eval.temperature above 0."
     if not all(1 <= k <= settings.num_samples for k in settings.pass_k):

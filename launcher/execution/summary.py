@@ -17,7 +17,7 @@ from rewards.support.files import read_json
 SAMPLES = 3
 HEADLINE = (
     *("execution_accuracy", "accuracy", "preference_accuracy", "reward"),
-    *("rouge1", "rouge2", "rougeL", "bertscore_f1", "perplexity"),
+    *("rouge1", "rouge2", "rougeL", "bertscore_f1", "cache_hit_rate", "repetition", "perplexity"),
 )
 
 
@@ -57,7 +57,10 @@ def _show_result(run: Run) -> None:
     if len(evaluations) > 1:
         first, last = evaluations[0], evaluations[-1]
         rows = [["Held out", f"step {first['step']}", f"step {last['step']}"]]
-        for name in (name for name in HEADLINE if name in first and name in last):
+        sizes = sorted(
+            (name for name in first if re.fullmatch(r"cache_hit_rate_size\d+", name)), key=lambda n: (len(n), n)
+        )
+        for name in (name for name in (*HEADLINE, *sizes) if name in first and name in last):
             form = ".0%" if name.endswith("accuracy") else ".3f"
             rows.append([name.replace("_", " "), format(first[name], form), format(last[name], form)])
         say(f"\n{table(rows)}")

@@ -9,6 +9,7 @@ import yaml
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from algorithms.config.model import ModelConfig
+from algorithms.models.experts import bare_parameters, experts_by_layer, has_usual_layout
 from algorithms.models.loading import add_adapters
 from rewards.support.errors import InputError, describe
 
@@ -27,6 +28,10 @@ class Architecture:
     key_width: int
     mlp_width: int  # per token: the active experts' together
     active_experts: int
+    experts: int  # in a layer
+    expert_layers: tuple[int, ...]
+    adapted_experts: int  # the weights of the experts that have adapters
+    has_usual_experts: bool
     vocabulary: int
     context: int | None
 
@@ -58,9 +63,11 @@ def inspect_model(model: ModelConfig, folder: Path | None, key: str = "model.pat
     parameters = sum(weight.numel() for weight in network.parameters())
     if model.lora.r:
         names = sorted({name.rpartition(".")[2] for name in layers})
+        names += [part for part, found in bare_parameters(network).items() if found]
         modules = [name for name, _ in network.named_modules()] + [name for name, _ in network.named_parameters()]
         for target in model.lora.target_modules or ():
-            if not any(f".{name}".endswith(f".{target}") for name in modules):  # PEFT is content if any one matches
+            # PEFT is content if any one matches.
+            if not any(f".{name}".endswith(f".{target}") for name in modules + names):
                 raise InputError(f"model.lora.target_modules has {target}, but the layers are {', '.join(names)}.")
         try:
             with torch.device("meta"):
@@ -68,6 +75,8 @@ def inspect_model(model: ModelConfig, folder: Path | None, key: str = "model.pat
         except ValueError as error:
             raise InputError(f"model.lora cannot be applied: {describe(error):.200}") from error
     trained = [weight.numel() for weight in network.parameters() if weight.requires_grad]
+    routed = experts_by_layer(network)
+    adapted = [layer.stack for layer in routed.values() if layer.module is not layer.stack]
 
     text = config.get_text_config()
 
@@ -92,6 +101,10 @@ def inspect_model(model: ModelConfig, folder: Path | None, key: str = "model.pat
         key_width=(first("num_key_value_heads") or heads) * head_size,
         mlp_width=(mlp or 4 * text.hidden_size) * max(experts, 1) + (first("shared_expert_intermediate_size") or 0),
         active_experts=experts,
+        experts=max((layer.count for layer in routed.values()), default=0),
+        expert_layers=tuple(routed),
+        adapted_experts=sum(weight.numel() for stack in adapted for weight in stack.parameters()),
+        has_usual_experts=all(has_usual_layout(stack, 2) for stack in adapted),
         vocabulary=text.vocab_size,
         context=first("max_position_embeddings"),
     )

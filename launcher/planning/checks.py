@@ -10,6 +10,7 @@ from algorithms.config.algo import AlgoConfig, PPOConfig
 from algorithms.config.optimizers import OPTIMIZERS
 from algorithms.schedule import learning_rates
 from launcher import scheduler
+from launcher.planning.experts_check import check_experts
 from launcher.planning.placement import GB, SLURM_ONLY, torch_has_cuda
 from launcher.planning.plan import Plan
 from rewards.support import plugins
@@ -19,7 +20,7 @@ EXAMPLES_SHOWN = 3
 
 
 def check(plan: Plan) -> None:
-    for step in (_context, _batch, _schedule, _packages, _data, _hardware, _disk):
+    for step in (_context, _batch, _schedule, _packages, _data, check_experts, _hardware, _disk):
         step(plan)
 
 
@@ -136,6 +137,8 @@ def _data(plan: Plan) -> None:
             plan.notes.warnings.append(
                 f"{count} {verb} {'because' if verb == 'dropped' else 'although'} {reason} ({shown})."
             )
+    if plan.config.eval.limits and not plan.data.splits.held_out:
+        plan.notes.warnings.append(f"Without evaluations, eval.max_{min(plan.config.eval.limits)} cannot stop the run.")
     if plan.config.train.evaluates and not plan.data.splits.held_out:
         plan.notes.warnings.append("No rows are held out, so nothing is evaluated. Raise dataset.eval_size.")
 

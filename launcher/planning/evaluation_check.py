@@ -16,6 +16,7 @@ _ALWAYS = ("completions/mean_length", "completions/clipped_ratio")
 _OF_HELPERS = {  # what the rewards log that the plan cannot try
     METRICS["bertscore"]: ["bertscore_f1"],
     "rewards.summaries.reconstruction.Reconstruction": ["similarity", "length_ratio"],
+    "rewards.experts.reward.CacheReward": ["cache_hit_rate"],
 }
 
 
@@ -38,6 +39,9 @@ def check_evaluation(config: RunConfig, held_out: list[Example], logged: Collect
     known |= {*_ALWAYS, *(f"pass@{k}" for k in settings.ks)} if components else set()
     known |= {"reward"} if config.reward.all_components() else set()
     known |= {PERPLEXITY, "loss", "preference_accuracy"} if PERPLEXITY in settings.metrics else set()
+    if "cache_hit_rate" in known:
+        known |= {f"cache_hit_rate_size{size}" for size in config.reward.expert_cache.sizes}
+    known |= {drift for drift in ("perplexity_ratio", "repetition_rise") if drift.partition("_")[0] in known}
     for name, weight in settings.best.items():
         if name.removeprefix("eval_") in (PERPLEXITY, "loss") and weight > 0:
             raise InputError(f"eval.best.{name}={weight:g} would keep the worst checkpoint. Give it a negative weight.")

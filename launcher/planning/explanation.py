@@ -75,6 +75,8 @@ def _model(plan: Plan) -> Iterator[str]:
         f"{_count(model.parameters)} parameters in {precision}; {trained}"
         + ", and a value head" * plan.config.algo.has_critic
     )
+    if model.expert_layers:
+        yield f"{len(model.expert_layers)} layers of {model.experts} experts, {model.active_experts} for each token"
     yield from (f"{name}: {helper.description}" for name, helper in plan.workload.helpers.items())
 
 
@@ -118,6 +120,8 @@ def _evaluation(plan: Plan) -> Iterator[str]:
         measured = ["reward"] * bool(config.reward.all_components()) + settings.metrics
         measured += [f"pass@{k}" for k in settings.ks]
         yield f"{how}; {', '.join(measured)}" + (f"; by {settings.group_by}" if settings.group_by else "")
+        if settings.limits:
+            yield "stops if " + " or ".join(f"{name} is over {limit:g}" for name, limit in settings.limits.items())
         if settings.best:
             yield "best checkpoint by " + " + ".join(f"{weight:g} {name}" for name, weight in settings.best.items())
 
@@ -141,11 +145,8 @@ def _batch(plan: Plan) -> Iterator[str]:
     if config.algo.is_supervised:
         yield f"micro-batches of up to {work.micro_batch_tokens:,} tokens"
         return
-    per_pass = max(
-        1, sum(work.tokens_of(n) <= work.micro_batch_tokens for n in range(1, work.completions_per_rank + 1))
-    )
     at_once = min(work.generation_batch, work.completions_per_rank)
-    passes = math.ceil(work.completions_per_rank / per_pass)
+    passes = math.ceil(work.completions_per_rank / work.micro_batch_size)
     yield (
         f"per rank: {work.completions_per_rank} completions, generated {at_once} at a time, "
         f"trained in {passes} micro-batch{'es' * (passes > 1)} of up to {work.micro_batch_tokens:,} tokens"

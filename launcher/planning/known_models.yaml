@@ -47,3 +47,13 @@ TIGER-Lab/MAmmoTH-13B:  # Llama 2 13B, whose count this is
   parameters: 13_015_864_320
   config: {model_type: llama, vocab_size: 32000, max_position_embeddings: 4096, tie_word_embeddings: false,
     hidden_size: 5120, intermediate_size: 13824, num_hidden_layers: 40, num_attention_heads: 40}
+allenai/OLMoE-1B-7B-0125-Instruct:
+  parameters: 6_919_161_856
+  config: {model_type: olmoe, vocab_size: 50304, max_position_embeddings: 4096, tie_word_embeddings: false,
+    num_experts: 64, num_experts_per_tok: 8,
+    hidden_size: 2048, intermediate_size: 1024, num_hidden_layers: 16, num_attention_heads: 16}
+ibm-granite/granite-3.1-1b-a400m-instruct:
+  parameters: 1_334_628_352
+  config: {model_type: granitemoe, vocab_size: 49155, max_position_embeddings: 131072, tie_word_embeddings: true,
+    num_local_experts: 32, num_experts_per_tok: 8,
+    hidden_size: 1024, intermediate_size: 512, num_hidden_layers: 24, num_attention_heads: 16, num_key_value_heads: 8}

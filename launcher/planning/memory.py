@@ -59,6 +59,11 @@ class Workload:
         useful = max(USEFUL_TOKENS[self.placement.on_gpu], whole_group, self.tokens_of(1))
         return self._largest(self.tokens_of(1), min(useful, self.tokens_of(self.completions_per_rank)), self.training)
 
+    @property
+    def micro_batch_size(self) -> int:
+        sizes = range(1, self.completions_per_rank + 1)
+        return max(1, bisect.bisect_right(sizes, self.micro_batch_tokens, key=self.tokens_of))
+
     @cached_property
     def generation_batch(self) -> int:
         if self.config.algo.runs_stock_trl and not self.config.algo.is_supervised:
@@ -171,7 +176,19 @@ class Workload:
         head = min(tokens, 4096) * min(model.vocabulary, 32_768) * width if self.placement.on_gpu else 0
         head += tokens * model.hidden * 8 + (0 if config.model.lora.r else model.vocabulary * model.hidden * 6)
         buckets = 2 * 4 * min(ZERO_BUCKET, model.trained) if self.zero else 0
-        return self.gradients | {"activations": activations, "output head": head, "gradient buckets": buckets}
+        copies = self.adapted_layer_of_experts * (2 if config.train.gradient_checkpointing else model.layers + 1)
+        return self.gradients | {
+            "activations": activations,
+            "output head": head,
+            "gradient buckets": buckets,
+            "experts with their adapters added": copies,
+        }
+
+    @property
+    def adapted_layer_of_experts(self) -> float:
+        """PEFT builds it, for stock TRL and for layouts that algorithms/models/experts.py does not know."""
+        builds = self.config.algo.runs_stock_trl or not self.model.has_usual_experts
+        return builds * self.model.adapted_experts * self.width / self.model.layers
 
     def generation(self, rows: int) -> Items:
         model = self.model
@@ -182,7 +199,7 @@ class Workload:
         scores = rows * model.heads * (self.prompt + self.completion) * 16
         return {
             "key-value cache": cached_tokens * model.layers * 2 * model.key_width * self.width,
-            "generation buffers": prefill + scores + rows * model.vocabulary * 32,
+            "generation buffers": prefill + scores + rows * model.vocabulary * 32 + self.adapted_layer_of_experts,
         }
 
     # ---- Host memory and disk
@@ -215,6 +232,6 @@ class Workload:
     @property
     def disk_bytes(self) -> float:
         """An old checkpoint is only removed once the new one is whole."""
-        return (self.config.train.save_total_limit + 1 + bool(self.config.eval.best)) * self.checkpoint_bytes + sum(
-            self.merged_bytes
-        )
+        return (
+            self.config.train.save_total_limit + 1 + bool(self.config.eval.best) + bool(self.config.eval.limits)
+        ) * self.checkpoint_bytes + sum(self.merged_bytes)

@@ -64,7 +64,8 @@ class Plan:
     @property
     def sizes(self) -> Sizes:
         assert self.max_steps is not None, "a plan with blockers is never started"
-        return Sizes(self.max_steps, self.workload.micro_batch_tokens, self.workload.generation_batch)
+        work = self.workload
+        return Sizes(self.max_steps, work.micro_batch_tokens, work.generation_batch, work.micro_batch_size)
 
     @property
     def model_files(self) -> ModelFiles:

@@ -8,9 +8,10 @@ from typing import Any
 from transformers import TrainerState
 
 from algorithms.data.examples import Example
+from algorithms.signals.recording import TAPS
 from rewards.config import RewardConfig
 from rewards.rubric import Answer, Rubric, missing_columns
-from rewards.support.errors import InputError
+from rewards.support.errors import InputError, suggest
 
 SAMPLE = 32
 
@@ -25,12 +26,14 @@ class RewardCheck:
 
 def check_reward(config: RewardConfig, examples: list[Example], tokenizer: Any) -> RewardCheck:
     rubric = Rubric(config)
+    for signal in rubric.signals - TAPS.keys():
+        raise InputError(f"A reward asks for the signal {signal}, which is not on offer. {suggest(signal, TAPS)}")
     if not rubric.weights:
         return RewardCheck("none")
     if not rubric.deferred:
         return _try(rubric, examples, tokenizer)
     for name in rubric.deferred:
-        if missing := missing_columns(config.all_components()[name], examples[0].columns):
+        if missing := missing_columns(config, name, examples[0].columns):
             raise InputError(
                 f"The reward or metric {name} needs the column {missing[0]}, which {examples[0].source} lacks. "
                 "Choose another dataset=."

@@ -1,6 +1,6 @@
 """Find every model that a run names: on the Hub, in a folder, or in another run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +48,7 @@ class Finder:
                     f"Run {parent.id} had {' '.join(presets)}, and only its weights carry over. Without a model= of "
                     "its size, the learning rate and checkpointing here are those of the default, a small model."
                 )
-        config = with_values(config, changes)
-        return replace(config, reward=config.reward.with_current_sections())
+        return with_values(config, changes)
 
     def _saved(self, word: str, config: RunConfig) -> parents.Saved | None:
         return self.once(("run", word), lambda: parents.Saved.named(word, Store(config.runs_dir)))

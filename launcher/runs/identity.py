@@ -10,6 +10,8 @@ OPERATIONAL = (
     "runs_dir",
     "hardware",
     "wandb",
+    "eval.max_perplexity_ratio",
+    "eval.max_repetition_rise",
     "model.shared_prefix",
     "reward.max_error_rate",
     "rollout.batch_size",

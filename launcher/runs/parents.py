@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from algorithms.config.job import ModelFiles
-from algorithms.run_folder import FINAL, TRAINER_STATE, checkpoints_in, step_of
+from algorithms.run_folder import FINAL, TALLY, TRAINER_STATE, checkpoints_in, step_of
 from launcher.runs.run import RECORD, Run
 from launcher.runs.store import Store
 from rewards.support.errors import InputError
@@ -23,7 +23,9 @@ class Saved:
     def named(cls, word: str, store: Store) -> "Saved | None":
         """From a run's id, name or folder, perhaps followed by /best or /checkpoint-N. None if it names no run."""
         head, _, tail = word.rpartition("/")
-        head, choice = (head, tail) if re.fullmatch(rf"{FINAL}|best|last|checkpoint-\d+", tail) else (word, FINAL)
+        head, choice = (
+            (head, tail) if re.fullmatch(rf"{FINAL}|best|healthy|last|checkpoint-\d+", tail) else (word, FINAL)
+        )
         if (Path(head) / RECORD).is_file():
             found = [Run(Path(head).resolve())]
         else:
@@ -36,10 +38,12 @@ class Saved:
 
     @classmethod
     def chosen(cls, run: Run, choice: str | None) -> "Saved":
-        """best, final, last or a step. Without a choice: a finished run's best if it has one, and else the final."""
+        """best, healthy, last, final or a step. Without a choice: a finished run's best, or else final."""
         choice = choice or ("best" if best_step(run) and (run.folder / FINAL).exists() else FINAL)
         steps = list(map(step_of, checkpoints_in(run.folder)))
-        step = {"best": best_step(run), "last": max(steps, default=None)}.get(
+        last = max(steps, default=None)
+        healthy = (read_json(run.folder / f"checkpoint-{last}" / TALLY) or {}).get("healthy_step")
+        step = {"best": best_step(run), "healthy": healthy, "last": last}.get(
             choice, choice.removeprefix("checkpoint-")
         )
         if choice == FINAL:

@@ -68,14 +68,15 @@ def shared_grader(**settings: Any) -> Grader:
 class Accuracy:
     """1 if the final answer equals the gold. One that cannot be compared in time is the model's doing, and gets 0."""
 
-    math: dict[str, Any] | None = None  # the keys of MathConfig
+    section = "math"
+    config: MathConfig
 
     def __call__(
         self, completions: list[Text], gold_answer: list[Any], log_extra: LogExtra, **_: Any
     ) -> list[float | None]:
         answers = [final_answer(text_of(completion)) for completion in completions]
         golds = [None if gold is None else str(gold) for gold in gold_answer]
-        verdicts = shared_grader(**(self.math or {})).grade(golds, answers)
+        verdicts = shared_grader(**vars(self.config)).grade(golds, answers)
         rewards = [None if verdict == "bad gold" else float(verdict == "right") for verdict in verdicts]
         log_extra("final_answer", answers)
         log_extra("accuracy", rewards)

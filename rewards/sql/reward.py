@@ -46,7 +46,8 @@ def _shared_grader(**settings: Any) -> Grader:
 class SqlReward:
     """Grades a batch and logs every metric. A subclass says which number is the reward."""
 
-    sql: dict[str, Any] | None = None  # the keys of SqlConfig
+    section = "sql"
+    config: SqlConfig
 
     def value(self, metrics: Metrics, token_ids: Sequence[int]) -> float:
         raise NotImplementedError
@@ -60,7 +61,7 @@ class SqlReward:
         log_extra: LogExtra,
         **_: Any,
     ) -> list[float | None]:
-        grader = _shared_grader(**(self.sql or {}))
+        grader = _shared_grader(**vars(self.config))
         graded = grader.grade(tuple(map(Query, db_path, gold_sql)), tuple(map(text_of, completions)))
         for name in (*METRICS, "tuple_order", "valid_sql"):
             log_extra(name, [metrics.get(name) if metrics else None for metrics in graded])

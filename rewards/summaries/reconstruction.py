@@ -32,9 +32,10 @@ def payoff(config: ReconstructionConfig, similarity: float, weight: float, lengt
 
 class Reconstruction:
     needs = ("reconstructor", "corpus")
+    section = "reconstruction"
 
-    def __init__(self, reconstruction: dict[str, Any] | None = None) -> None:
-        self.config = ReconstructionConfig(**(reconstruction or {}))
+    def __init__(self, config: ReconstructionConfig) -> None:
+        self.config = config
         self.tfidf: TfIdf | None = None
         self.unaided: Callable[..., float] = functools.lru_cache(maxsize=50_000)(self._unaided)
 

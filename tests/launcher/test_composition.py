@@ -31,7 +31,6 @@ def test_the_settings_page_is_current():
 def test_a_dataset_brings_its_reward_and_the_command_line_wins():
     assert list(compose("dataset=spider").reward.components) == ["qatch", "format", "tag_count"]
     assert list(compose("dataset=spider", "reward=execution").reward.components) == ["execution"]
-    assert compose("reward.sql.match=ordered").reward.components["qatch"].args["sql"]["match"] == "ordered"
 
 
 def test_think2sql_has_the_values_of_its_recipe():

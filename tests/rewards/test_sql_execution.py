@@ -119,8 +119,8 @@ def test_a_limit_that_cuts_a_tie_is_found(database):
     assert cuts_a_tie(sandbox, queries, gold_results(sandbox, queries)) == list(ties.values())
 
 
-def score(database, reward, gold, text, tokens=1, **args):
-    config = RewardConfig({"it": Component(f"rewards.sql.reward.{reward}", args=args)})
+def score(database, reward, gold, text, tokens=1, match="set", **args):
+    config = RewardConfig({"it": Component(f"rewards.sql.reward.{reward}", args=args)}, sql=SqlConfig(match))
     return Rubric(config).score([Answer("", text, [0] * tokens, {"db_path": str(database), "gold_sql": gold})])[0]
 
 
@@ -136,7 +136,7 @@ def test_wrong_unscorable_and_broken_are_three_outcomes(database):
 def test_the_execution_reward_follows_the_match_setting(database):
     doubled = "SELECT score FROM t", "SELECT DISTINCT score FROM t"
     assert score(database, "Execution", *doubled).reward == 1
-    assert score(database, "Execution", *doubled, sql={"match": "multiset"}).reward == 0
+    assert score(database, "Execution", *doubled, match="multiset").reward == 0
 
 
 @pytest.mark.parametrize("tokens", [1, 250, 1000, 5000])

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from rewards.config import Component, RewardConfig
+from rewards.config import Component, ReconstructionConfig, RewardConfig
 from rewards.rubric import Answer, Rubric
 from tests.support import launch, rows
 
@@ -28,8 +28,10 @@ class Scripted:
 
 
 def rewards(summaries, reconstructor, corpus=(), **settings):
-    args = {"reconstruction": {"prompt_template": "say {role1_output}"} | settings}
-    config = RewardConfig({"game": Component("rewards.summaries.reconstruction.Reconstruction", args=args)})
+    section = ReconstructionConfig(**{"prompt_template": "say {role1_output}"} | settings)
+    config = RewardConfig(
+        {"game": Component("rewards.summaries.reconstruction.Reconstruction", 1.0)}, reconstruction=section
+    )
     rubric = Rubric(config, {"reconstructor": reconstructor, "corpus": lambda: corpus})
     scores = rubric.score([Answer("", summary, [], {"document": DOCUMENT}) for summary in summaries])
     assert not scores[0].error

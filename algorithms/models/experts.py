@@ -1,0 +1,108 @@
+"""Mixtures of experts: finding them in a model, and running them with their adapters.
+
+transformers stacks a layer's experts into bare parameters of [experts, out, in]. PEFT adapts those by building
+W + BA for the whole stack in every forward pass, and keeps it for the backward pass: a second copy of most of the
+model, written again for each generated token. Here each token goes through A and B, as in a linear layer.
+"""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners.lora import ParamWrapper
+from torch import Tensor, nn
+from torch.nn.functional import grouped_mm, one_hot, pad
+
+
+@dataclass(frozen=True)
+class Experts:
+    name: str
+    module: Any  # what the layer calls: `stack`, or PEFT's wrappers around it
+    stack: Any
+
+    @property
+    def count(self) -> int:
+        return int(self.stack.num_experts)
+
+
+def experts_by_layer(model: nn.Module) -> dict[int, Experts]:
+    """Empty for a dense model, and for one whose experts do not use transformers' common interface."""
+    found: dict[int, Experts] = {}
+    for name, module in model.named_modules():
+        stack = module.get_base_layer() if isinstance(module, ParamWrapper) else module
+        if hasattr(stack, "has_gate") and (number := re.search(r"\.(\d+)\.", name)):
+            found.setdefault(int(number[1]), Experts(name, module, stack))
+    return found
+
+
+def bare_parameters(model: nn.Module) -> dict[str, list[str]]:
+    """The ends of the names of the experts' and the routers' weights, for PEFT's `target_parameters`."""
+    names: dict[str, set[str]] = {"experts": set(), "router": set()}
+    for layer in experts_by_layer(model).values():
+        block = layer.name.rpartition(".")[0]
+        for name, weight in model.get_submodule(block).named_parameters(block.rpartition(".")[2]):
+            is_router = weight.ndim == 2 and len(weight) == layer.count and name.endswith(".weight")
+            if weight.ndim == 3:
+                names["experts"].add(name)
+            elif is_router and not isinstance(model.get_submodule(f"{block}.{name.split('.')[1]}"), nn.Linear):
+                names["router"].add(name)
+    return {part: sorted(found) for part, found in names.items()}
+
+
+def has_usual_layout(stack: Any, width: int) -> bool:
+    """Gated, without extras, and with rows of a multiple of 16 bytes, which grouped products need."""
+    extras = stack.has_bias or stack.is_transposed or stack.has_post_expert_norm
+    return bool(stack.has_gate and not extras and all(size * width % 16 == 0 for size in stack.down_proj.shape[1:]))
+
+
+def run_experts_directly(model: nn.Module) -> None:
+    """Also without adapters on CPUs, where transformers' backward pass adds in an order that varies."""
+    for layer in experts_by_layer(model).values():
+        weight = layer.stack.down_proj
+        has_kernel = weight.is_cpu or torch.cuda.get_device_capability(weight.device) >= (8, 0)
+        gains = weight.is_cpu or layer.module is not layer.stack
+        if gains and has_kernel and has_usual_layout(layer.stack, weight.element_size()):
+            layer.module.forward = functools.partial(_forward, layer)
+
+
+def _forward(layer: Experts, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """hidden is [tokens, hidden], and the others [tokens, top-k]. Rows are sorted by their expert."""
+    experts, order = chosen.flatten().sort(stable=True)
+    ends = torch.searchsorted(experts, torch.arange(layer.count, device=hidden.device), right=True, out_int32=True)
+    rows = hidden.index_select(0, order // chosen.size(1))
+    rows = layer.stack._apply_gate(_project(layer, "gate_up_proj", rows, ends))
+    # The projection is linear, so the router's weights may act on its input, which is the narrower side.
+    rows = _project(layer, "down_proj", rows * weights.flatten().index_select(0, order)[:, None].to(rows), ends)
+    return rows.index_select(0, order.argsort()).unflatten(0, chosen.shape).sum(1)
+
+
+def _project(layer: Experts, name: str, rows: Tensor, ends: Tensor) -> Tensor:
+    """An expert without rows is part of the product all the same, so ZeRO gets a gradient for it from every rank."""
+    result = grouped_mm(rows, getattr(layer.stack, name).mT, offs=ends)
+    wrapper = layer.module
+    while wrapper is not layer.stack:
+        if wrapper.parameter_name == name and not wrapper.disable_adapters:
+            up, down, scale = wrapper.get_delta_factors("default")  # [experts, out, r] and [experts, r, in]
+            spare = -down.size(1) % 8
+            thin = grouped_mm(rows, pad(down, (0, 0, 0, spare)).mT, offs=ends) * scale
+            result += grouped_mm(thin, pad(up, (0, spare)).contiguous().mT, offs=ends)
+        wrapper = wrapper.base_layer
+    return result
+
+
+def imbalance(router_logits: Sequence[Tensor], top_k: int, lengths: list[int]) -> Tensor:
+    """The load-balancing loss (arXiv 2101.03961) of each token, from each layer's [tokens, experts]. top-k if even.
+
+    The load is taken over the token's own completion. Taken over a batch, it would depend on how a step is cut.
+    """
+    terms = []
+    for logits in router_logits:
+        probabilities = logits.float().softmax(-1)
+        experts = logits.size(1)
+        chosen = one_hot(probabilities.topk(top_k).indices, experts).sum(1).float()
+        load = torch.cat([own.mean(0).expand_as(own) for own in chosen.split(lengths)])
+        terms.append(experts * (load * probabilities).sum(-1))
+    return torch.stack(terms).mean(0)

@@ -1,0 +1,7 @@
+# @package _global_
+model:
+  path: allenai/OLMoE-1B-7B-0125-Instruct
+  lora: {r: 16}
+train:
+  learning_rate: 1e-4
+  gradient_checkpointing: true

@@ -1,0 +1,1 @@
+"""Rewards for how a mixture-of-experts model routes its tokens."""
