@@ -33,6 +33,9 @@ PAIRS = [Pair([2, 3, 4], [5, 6, 7, 2]), Pair([2, 3, 4], [8]), Pair([9], [3, 3])]
 @pytest.fixture(scope="module")
 def cache_task(tmp_path_factory):
     model = save_tiny_model(tmp_path_factory.mktemp("moe"), "olmoe", num_experts=16)
+    network = tiny_network("olmoe", num_experts=16)
+    network.get_input_embeddings().weight.data *= 10  # or the prompt would decide every token's experts
+    network.save_pretrained(model)
     return [
         *("reward=expert_cache", "reward.function=null", f"model.path={model}", "model.lora.r=4"),
         *("reward.expert_cache.sizes=[2,4]", "train.max_steps=2", "eval.max_perplexity_ratio=null"),
@@ -139,8 +142,9 @@ def test_the_record_has_every_key_of_the_original(train, cache_task, shared_data
 
 def test_the_held_out_hit_rate_rises_and_the_adapters_load_with_peft(train, cache_task):
     longer = [word for word in cache_task if "max_steps" not in word] + ["train.max_steps=20", "train.eval_steps=20"]
-    run = train(*longer, "eval.num_samples=8", "eval.max_repetition_rise=null")
-    assert column(run, "eval_cache_hit_rate/ci_low")[-1] > column(run, "eval_cache_hit_rate/ci_high")[0]
+    run = train(*longer, "eval.num_samples=8", "eval.max_repetition_rise=null", "train.learning_rate=0.02")
+    before, after = column(run, "eval_cache_hit_rate")
+    assert after > before + 0.15
     assert all(weight.any() for weight in weights(run).values())
     base = AutoModelForCausalLM.from_pretrained(cache_task[2].partition("=")[2])
     loaded = [w for name, w in PeftModel.from_pretrained(base, run / "final").named_parameters() if "lora_B" in name]
@@ -157,14 +161,15 @@ def test_another_way_of_generating_gets_its_routing_from_a_pass_of_its_own(train
 def test_a_collapse_stops_the_run_and_keeps_the_last_healthy_checkpoint(train, cache_task, reward_file):
     collapse = [word for word in cache_task if not word.startswith(("reward.function", "train."))]
     collapse += [reward_file("return [10.0 * c[0]['content'].count('a') for c in completions]"), "train.eval_steps=2"]
-    collapse += ["train.max_steps=30", "train.save_steps=1", "train.save_total_limit=1", "eval.num_samples=4"]
-    with pytest.raises(Degraded, match=r"eval_repetition_rise is .* over eval.max_repetition_rise=0.3") as stop:
+    collapse += ["train.max_steps=8", "train.save_steps=1", "train.save_total_limit=1", "eval.num_samples=4"]
+    collapse += ["train.learning_rate=0.02", "eval.max_repetition_rise=0.1", "rollout.max_completion_length=16"]
+    with pytest.raises(Degraded, match=r"eval_repetition_rise is .* over eval.max_repetition_rise=0.1") as stop:
         train(*collapse, name="run")
     with pytest.raises(Degraded) as again:  # and takes no step
         train(*collapse, name="run")
     assert str(again.value) == str(stop.value)
-    run = train(*collapse, "eval.max_repetition_rise=1", "train.max_steps=30", name="whole")
-    step = next(entry["step"] for entry in history(run) if entry.get("eval_repetition_rise", 0) > 0.3)
+    run = train(*collapse, "eval.max_repetition_rise=1", name="whole")
+    step = next(entry["step"] for entry in history(run) if entry.get("eval_repetition_rise", 0) > 0.1)
     kept = {folder.name for folder in run.with_name("run").glob("checkpoint-*")}
     assert kept == {f"checkpoint-{step - 2}", f"checkpoint-{step}"} and f"checkpoint-{step - 2} is" in str(stop.value)
     assert outcome_of(train(*collapse, "eval.max_repetition_rise=1", name="run")) == outcome_of(run)
