@@ -51,6 +51,11 @@ class Algorithm(Generic[Config]):
         """One micro-batch's part of an update's loss."""
         raise NotImplementedError
 
+    @property
+    def loss_is_zero_without_advantage(self) -> bool:
+        """If so, a group whose rewards are all alike needs no pass at all."""
+        return False
+
     def stops_early(self, update: dict[str, float]) -> bool:
         """Whether an update with these metrics makes its pass over the rollout the last."""
         return False

@@ -25,6 +25,10 @@ class GRPO(Algorithm[GRPOConfig]):
             advantages = advantages / (std_of_rows(pool) + 1e-4)
         return advantages.nan_to_num(0.0)  # no reward, or nothing to compare it with: no push either way
 
+    @property
+    def loss_is_zero_without_advantage(self) -> bool:
+        return not self.config.beta and type(self).loss is GRPO.loss  # a subclass's own may have other terms
+
     def loss(self, tokens: Tokens, totals: Totals) -> Loss:
         config = self.config
         ratio = probability_ratio(tokens, config.importance_sampling_level)

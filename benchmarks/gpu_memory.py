@@ -35,7 +35,7 @@ CASES = {  # model, prompt tokens, overrides
 COMMON = (
     "hardware=local hardware.gpus_per_node=1 dataset=custom dataset.max_prompt_length=4096 algo.beta=0.04 "
     "algo.num_generations=16 train.prompts_per_step=4 rollout.max_completion_length=96 train.max_steps=2 "
-    "train.eval_steps=0 train.learning_rate=1e-6 reward.function=benchmarks/workload.py:varied_reward"
+    "train.eval_steps=0 train.learning_rate=1e-6 reward.function=benchmarks/varied.py:varied_reward"
 )
 
 

@@ -1,10 +1,11 @@
 """A whole GRPO step: the built-in loop against TRL's GRPOTrainer.
 
-Both get the same model, prompts, reward, threads and allocator settings, each in a process of its own. TRL is used
-directly, with checkpointing off, and is credited with the fastest of the settings below. The first step pays
-for warming up, and is not counted.
-
     make bench
+    python -m benchmarks.step_speed [sql] [maths]
+
+Both get the same model, prompts, reward, precision, threads and allocator settings, each in a process of its own, with
+checkpointing off and every completion at full length. TRL is credited with the fastest of its settings. On a CPU each
+takes one step. On a GPU, where the first step is mostly warming up, the two after it count.
 """
 
 import json
@@ -15,116 +16,80 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import psutil
+import torch
 
-from benchmarks.workload import LAUNCH, varied_reward
+from benchmarks.limit import least_seconds
+from benchmarks.workload import SMOL, grpo, phases, run, write_prompts
 from launcher.execution.environment import QUIET_AND_QUICK
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT_TOKENS, GROUP, COMPLETION_TOKENS, STEPS = 512, 16, 64, 2
-TRL_SETTINGS: list[dict[str, Any]] = [
+
+class Shape(NamedTuple):
+    prompt: int
+    group: int
+    completion: int
+
+
+SHAPES = {"sql": Shape(512, 16, 64), "maths": Shape(96, 8, 192)}
+ON_GPU = torch.cuda.is_available()
+STEPS = 3 if ON_GPU else 1
+TRL_SETTINGS = [
     {"per_device_train_batch_size": 1},
-    {"per_device_train_batch_size": 4},
-    {"per_device_train_batch_size": 2, "use_transformers_continuous_batching": True},
+    {"per_device_train_batch_size": 8 if ON_GPU else 4},
+    {"per_device_train_batch_size": 8 if ON_GPU else 2, "use_transformers_continuous_batching": True},
 ]
 
 
-def write_prompts(file: Path) -> None:
-    """Schemas and a question, padded to exactly PROMPT_TOKENS under the chat template."""
-    from transformers import AutoTokenizer
-
-    tokenizer, rows = AutoTokenizer.from_pretrained(MODEL), []
-    for step in range(STEPS):
-        tables = " ".join(f"CREATE TABLE sales_{n} (id INT, city TEXT, total REAL);" for n in range(step, step + 22))
-        text = f"{tables} Explain, step by step, which city sold the most in sales_{step + 3}. Answer with care and"
-        while True:
-            messages = [{"role": "user", "content": text}]
-            if len(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]) >= PROMPT_TOKENS:
-                break
-            text = "the " + text
-        rows.append({"prompt": messages})
-    file.write_text(json.dumps(rows))
+def counted(log: list[dict[str, float]]) -> dict[str, float]:
+    return {key: statistics.fmean(entry[key] for entry in log[ON_GPU:]) for key in log[-1]}
 
 
-def time_ours(prompts: Path) -> dict[str, float]:
-    settings = (
-        f"hardware=local hardware.processes=1 dataset=custom dataset.path={prompts} runs_dir={prompts.parent} "
-        f"dataset.max_prompt_length={PROMPT_TOKENS} model.path={MODEL} model.lora.r=16 algo.beta=0.04 "
-        f"algo.num_generations={GROUP} rollout.max_completion_length={COMPLETION_TOKENS} train.prompts_per_step=1 "
-        f"train.max_steps={STEPS} train.eval_steps=0 train.learning_rate=1e-6 "
-        "reward.function=benchmarks/workload.py:varied_reward"
-    )
-    subprocess.run([*LAUNCH, *settings.split()], check=True, stdout=subprocess.DEVNULL)
-    [state] = prompts.parent.glob("*/trainer_state.json")
-    return mean_after_first(json.loads(state.read_text())["log_history"])
+def show(name: str, step: dict[str, float], shape: Shape) -> None:
+    tokens = step["completions/mean_length"] * shape.group
+    print(f"  {name}: {phases(step)}; {tokens:.0f} tokens; {step['peak_memory_gb']:.1f} GB", flush=True)
 
 
-def run_trl(prompts: Path, settings: dict[str, Any]) -> None:
-    import datasets
-    import peft
-    import torch
-    import transformers
-    import trl
-
-    ends: list[float] = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            ends.append(time.perf_counter())
-
-    args = trl.GRPOConfig(
-        str(prompts.parent / "trl"),
-        **settings,
-        gradient_accumulation_steps=GROUP // settings["per_device_train_batch_size"],
-        model_init_kwargs={"dtype": torch.float32},
-        num_generations=GROUP,
-        max_completion_length=COMPLETION_TOKENS,
-        beta=0.04,
-        max_steps=STEPS,
-        gradient_checkpointing=False,
-        use_cpu=True,
-        bf16=False,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-    )
-    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
-    rows = datasets.Dataset.from_list(json.loads(prompts.read_text()))
-    trainer = trl.GRPOTrainer(MODEL, varied_reward, args, train_dataset=rows, peft_config=lora, callbacks=[Clock()])
-    trainer.train()
-    result = mean_after_first(trainer.state.log_history[:STEPS]) | {"step_time": (ends[-1] - ends[0]) / (STEPS - 1)}
-    (prompts.parent / "trl.json").write_text(json.dumps(result))
-
-
-def mean_after_first(entries: list[dict[str, float]]) -> dict[str, float]:
-    return {key: statistics.fmean(entry[key] for entry in entries[1:]) for key in entries[-1]}
-
-
-def main(scratch: Path) -> None:
-    os.environ |= QUIET_AND_QUICK | {"OMP_NUM_THREADS": str(psutil.cpu_count(logical=False))}
-    prompts = scratch / "prompts.json"
-    write_prompts(prompts)
-    ours = time_ours(prompts)
-    phases = ", ".join(f"{name} {ours[f'time/{name}']:.1f}" for name in ("generate", "reference", "update"))
-    print(f"rl-launch: {ours['step_time']:.1f} s ({phases}); {ours['completions/mean_length']:.0f} tokens", flush=True)
-    times = []
+def compare(name: str, shape: Shape, scratch: Path) -> None:
+    print(f"{name}: a prompt of {shape.prompt} tokens, {shape.group} completions of {shape.completion}")
+    prompts = write_prompts(scratch / "prompts.json", SMOL, shape.prompt, STEPS)
+    where = "hardware.gpus_per_node=1 rollout.engine=builtin" if ON_GPU else "hardware.processes=1"
+    settings = f"runs_dir={scratch} {where} model.dtype=float32 train.gradient_checkpointing=false"
+    ours = counted(run(grpo(SMOL, prompts, shape.group, shape.completion, STEPS), settings)[1])
+    show("rl-launch", ours, shape)
+    print(f"  the limit: {phases(least_seconds(SMOL, *shape))}", flush=True)
+    steps, patience = [], None
     for settings in TRL_SETTINGS:
-        command = [sys.executable, "-m", "benchmarks.step_speed", str(prompts), json.dumps(settings)]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            print(f"TRL {settings}: does not run here ({done.stderr.strip()[-160:]!r}, {done.returncode})", flush=True)
+        options = settings | {"num_generations": shape.group, "max_completion_length": shape.completion}
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.trl_step",
+            str(prompts),
+            json.dumps(options | {"max_steps": STEPS}),
+        ]
+        start = time.monotonic()
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, timeout=patience)
+        except subprocess.TimeoutExpired:
+            print(f"  TRL {settings}: ended, being slower than an earlier setting", flush=True)
             continue
-        theirs = json.loads((scratch / "trl.json").read_text())
-        times.append(theirs["step_time"])
-        print(f"TRL {settings}: {times[-1]:.1f} s; {theirs['completions/mean_length']:.0f} tokens", flush=True)
-    print(f"A step is {min(times) / ours['step_time']:.1f} times faster than TRL's best.")
+        if done.returncode:
+            print(f"  TRL {settings}: does not run here ({done.stderr.strip()[-160:]!r})", flush=True)
+            continue
+        steps.append(counted(json.loads(done.stdout.splitlines()[-1])))
+        patience = min(patience or 1e9, time.monotonic() - start + 10)
+        show(f"TRL {settings}", steps[-1], shape)
+    best = min(steps, key=lambda step: step["step_time"])
+    print(
+        f"  {best['step_time'] / ours['step_time']:.1f} times faster than TRL's best, "
+        f"in {ours['peak_memory_gb'] / best['peak_memory_gb']:.2f} of its memory."
+    )
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        run_trl(Path(sys.argv[1]), json.loads(sys.argv[2]))
-    else:
+    os.environ |= QUIET_AND_QUICK | {"OMP_NUM_THREADS": str(psutil.cpu_count(logical=False))}
+    for name in sys.argv[1:] or SHAPES:
         with tempfile.TemporaryDirectory() as folder:
-            main(Path(folder))
+            compare(name, SHAPES[name], Path(folder))

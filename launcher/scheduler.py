@@ -117,6 +117,16 @@ def max_array_size() -> int:
     return max(1, int(found[1])) if found else 1000
 
 
+@functools.cache
+def gpus(partition: str | None) -> list[tuple[str, int]]:
+    """The type and number of GPUs on each kind of node in these partitions, or else in the default one."""
+    found = []
+    for name, _, resources in (line.partition("|") for line in call("sinfo", "--noheader", "--format=%P|%G").split()):
+        if name.rstrip("*") in partition.split(",") if partition else name.endswith("*"):
+            found += [(kind, int(count)) for kind, count in re.findall(r"\bgpu:(?:([^:,(]+):)?(\d+)", resources)]
+    return found
+
+
 def node_shapes() -> list[str]:
     listing = call("sinfo", "--noheader", "--exact", "--format=%R: %D nodes with %c CPUs, %m MB and %G")
     return listing.replace("(null)", "no GPU").splitlines()

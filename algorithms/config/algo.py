@@ -26,6 +26,8 @@ class AlgoConfig:
     """Hold the policy close to this model instead: a Hub name, a folder or a run, with the same vocabulary."""
     mask_truncated_completions: bool = False
     """Leave completions that were cut off out of the loss and its denominator."""
+    vllm_importance_sampling_clip_max: Annotated[float, Ge(1)] = 3.0
+    """A token that vLLM sampled is weighted by how much likelier the policy finds it, up to this factor."""
     router_aux_loss_coef: Annotated[float, Ge(0)] = 0.0
     """Weight of the load-balancing loss of a mixture of experts, whatever the model's own config says."""
 

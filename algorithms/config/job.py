@@ -63,6 +63,10 @@ class Sizes:
     micro_batch_tokens: int
     generation_batch: int
     micro_batch_size: int  # the completions of full length that those tokens hold
+    gradient_checkpointing: bool = False
+    engine: str = "builtin"  # or vllm
+    vllm_bytes: float = 0  # of each rank's device, if vLLM shares it
+    folds: bool = False  # whether there is room to generate with a folded copy of the weights
 
 
 @dataclass(frozen=True)

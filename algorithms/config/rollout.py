@@ -1,9 +1,9 @@
 """The `rollout` settings."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
 
-from annotated_types import Ge, Gt, Le
+from annotated_types import Ge, Gt, Le, Lt
 
 from rewards.support.plugins import short_name
 
@@ -36,6 +36,20 @@ class ToolsConfig:
 
 
 @dataclass
+class VllmConfig:
+    server_gpus: Annotated[int, Ge(0)] = 0
+    """Of each node's GPUs, this many run a vLLM server and do not train. 0: vLLM shares each rank's GPU."""
+    memory_share: Annotated[float | None, Gt(0), Lt(1)] = None
+    """Of a GPU's memory, what vLLM may take. null: what the rollout needs and fits, or 0.9 for a server."""
+    sleep: bool = True
+    """On a shared GPU, give that memory back while training."""
+    enforce_eager: bool = False
+    """Start sooner and generate more slowly, without compiling or CUDA graphs."""
+    startup_seconds: Annotated[float, Gt(0)] = 900.0
+    """How long to wait for a server."""
+
+
+@dataclass
 class RolloutConfig:
     max_completion_length: Annotated[int, Ge(1)] = 256
     """A completion is cut off after this many tokens."""
@@ -59,6 +73,9 @@ class RolloutConfig:
     """Leave out tokens less likely than this share of the likeliest."""
     batch_size: Annotated[int | None, Ge(1)] = None
     """Completions that a rank generates at once. null: as many as fit in memory."""
+    engine: Annotated[str, Literal["auto", "builtin", "vllm"]] = "auto"
+    """auto: vLLM on GPUs, if it is installed, fits and can do all that the run needs."""
+    vllm: VllmConfig = field(default_factory=VllmConfig)
     tools: ToolsConfig = field(default_factory=ToolsConfig)
 
     def room_after(self, prompt_tokens: int) -> int:

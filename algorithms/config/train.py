@@ -50,8 +50,8 @@ class TrainConfig:
     """Applies to matrices, not to biases and norms."""
     max_grad_norm: Annotated[float, Ge(0)] = 1.0
     """Gradients are clipped to this norm. 0: never."""
-    gradient_checkpointing: bool = False
-    """Recompute each layer in the backward pass: far less memory for about a third more time."""
+    gradient_checkpointing: bool | None = None
+    """Recompute each layer in the backward pass: far less memory, a third more time. null: if memory asks for it."""
     micro_batch_tokens: Annotated[int | None, Ge(1)] = None
     """Tokens in one forward pass. It never changes the result. null: derived from memory."""
     logging_steps: Every = 1

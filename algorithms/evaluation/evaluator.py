@@ -68,7 +68,7 @@ class Evaluator:
             for row, example in enumerate(examples)
             if example.rejected_ids
         }
-        policy = self.collector.engine.policy
+        policy = self.collector.policy
         found = self.passes.everywhere(lambda pairs: [policy(pairs, 1.0).logprobs], [*gold, *rejected.values()], policy)
         totals = [float(logprobs.double().sum()) for logprobs in found]
         measured: list[Measured] = [{"loss": (-totals[row], len(pair.completion))} for row, pair in enumerate(gold)]

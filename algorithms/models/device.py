@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import re
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -67,9 +70,32 @@ def _onednn_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return nn.functional.linear(rows, layer.weight, layer.bias).to_dense().view(*inputs.shape[:-1], -1)
 
 
+def product_for_decoding(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
+    """With few rows, a CPU spends much of a product on rearranging the weight. oneDNN can do that once."""
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+        return lambda inputs: nn.functional.linear(inputs, weight, bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), rows)
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+
+
 def memory_metrics(device: torch.device) -> dict[str, float]:
-    """The most that tensors have taken of a GPU so far, to hold against the plan's estimate."""
-    return {"peak_memory_gb": torch.cuda.max_memory_allocated(device) / 2**30} if device.type == "cuda" else {}
+    """The most so far, to hold against the plan's estimate: what tensors took of a GPU, or this process of the host."""
+    if device.type == "cuda":
+        return {"peak_memory_gb": torch.cuda.max_memory_allocated(device) / 2**30}
+    status = Path("/proc/self/status")  # getrusage would count the process that this one was forked from
+    peak = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    return {"peak_memory_gb": int(peak[1]) / 2**20} if peak else {}
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return psutil.virtual_memory().total
+
+
+def release_cached_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
 def wait_for(device: torch.device) -> None:

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from algorithms.config.job import ModelFiles, Recipe
 from algorithms.models.device import use_fastest_products
 from algorithms.models.experts import run_experts_directly
-from algorithms.models.loading import load_tokenizer, load_trainable_model, recompute_layers_in_backward, stop_token_ids
+from algorithms.models.loading import load_tokenizer, load_trainable_model, stop_token_ids
 from algorithms.models.policy import Policy
 from algorithms.models.probe import choose_attention
 
@@ -34,8 +34,6 @@ class Player:
         player = cls(recipe, files, policy, load_tokenizer(files.tokenizer, recipe.model), trial_ids, max_length)
         if not recipe.algo.runs_stock_trl:
             player.speed_up(policy)
-            if recipe.train.gradient_checkpointing:
-                recompute_layers_in_backward(model)
         return player
 
     def speed_up(self, policy: Policy) -> None:

@@ -1,7 +1,7 @@
 """The policy: a language model that says how likely it finds each token of some completions."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +19,14 @@ class Pair(NamedTuple):
     completion: Sequence[int]
 
 
+SUPPORT_TILE = 128
+
 IDLE = Pair([0, 0], [0])
 """A rank with nothing left to do still runs a pass, over one token that does not count."""
+
+
+Narrow = Callable[[Tensor, Tensor], Tensor]
+"""From scores and their positions in a completion to those scores with -inf for what cannot be drawn."""
 
 
 class Outputs(NamedTuple):
@@ -30,6 +36,7 @@ class Outputs(NamedTuple):
     entropy: Tensor
     values: Tensor | None = None
     imbalance: Tensor | None = None  # of the load on the experts, if it is asked for
+    log_support: Tensor | None = None  # the log of the probability of all tokens that a sampler may draw, likewise
 
 
 class Policy(nn.Module):
@@ -67,7 +74,14 @@ class Policy(nn.Module):
     def share_prefix(self, on: bool) -> None:
         self.language_model.set_attn_implementation(attention.NAME if on else self._own_attention)
 
-    def forward(self, pairs: Sequence[Pair], temperature: float | None = None, *, balance: bool = False) -> Outputs:
+    def forward(
+        self,
+        pairs: Sequence[Pair],
+        temperature: float | None = None,
+        *,
+        balance: bool = False,
+        support: Narrow | None = None,
+    ) -> Outputs:
         # A confident policy writes the same completion many times over. Those run once too.
         numbers: dict[Pair, int] = {}
         rows = self.tensor([numbers.setdefault(Pair(*map(tuple, pair)), len(numbers)) for pair in pairs])
@@ -84,6 +98,10 @@ class Policy(nn.Module):
         if balance:
             logits = [layer.flatten(0, -2).index_select(0, scored) for layer in found.router_logits]
             outputs["imbalance"] = imbalance(logits, self.model.config.get_text_config().num_experts_per_tok, lengths)
+        if support:
+            outputs["log_support"] = self._log_support(
+                hidden, self.tensor([*itertools.chain(*map(range, lengths))]), support
+            )
         # Not x[rows], whose backward pass adds in an order that varies from run to run.
         return Outputs(
             **{name: pad_sequence(x.split(lengths), True).index_select(0, rows) for name, x in outputs.items()}
@@ -136,15 +154,29 @@ class Policy(nn.Module):
 
     def _head(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """TRL's fused head goes through the vocabulary in tiles, so [tokens, vocabulary] logits never exist."""
-        head, config = self.language_model.get_output_embeddings(), self.model.config.get_text_config()
-        # Cohere multiplies its logits and Granite divides them. The start-up probe catches any other way.
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        softcap = getattr(config, "final_logit_softcapping", None)
+        head, (scale, softcap) = self.language_model.get_output_embeddings(), self._logit_transform
         tile = min(vocabulary_tile(hidden.device), head.weight.size(0))
         logprobs, entropy, *_ = ChunkedLogProbFunction.apply(
             hidden, head.weight, head.bias, targets, temperature, tile, softcap, scale, ("entropy",)
         )
         return logprobs, entropy
+
+    @property
+    def _logit_transform(self) -> tuple[float, float | None]:
+        """Cohere multiplies its logits, Granite divides them and Gemma caps them. The probe catches any other way."""
+        config = self.model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return scale, getattr(config, "final_logit_softcapping", None)
+
+    @torch.no_grad()
+    def _log_support(self, hidden: Tensor, positions: Tensor, support: Narrow) -> Tensor:
+        """Top-k needs whole rows of logits, so this goes through the tokens in tiles."""
+        (scale, softcap), found = self._logit_transform, []
+        for states, at in zip(hidden.split(SUPPORT_TILE), positions[:, None].split(SUPPORT_TILE), strict=True):
+            logits = self.language_model.get_output_embeddings()(states).float() * scale
+            scores = (softcap * (logits / softcap).tanh() if softcap else logits) / self.temperature
+            found.append(support(scores, at).logsumexp(-1) - scores.logsumexp(-1))
+        return torch.cat(found)
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)

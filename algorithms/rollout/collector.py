@@ -6,9 +6,11 @@ from typing import Any
 
 from algorithms.control import Control, Stopped
 from algorithms.data.examples import Example
+from algorithms.models.policy import Policy
 from algorithms.rollout.engine import Engine
 from algorithms.rollout.samples import Completion, Sample
 from algorithms.rollout.sampling import Request
+from algorithms.rollout.vllm.engine import VllmEngine
 from algorithms.signals.recording import replay
 from algorithms.training.metrics import Stopwatch
 from algorithms.training.ranks import Ranks
@@ -17,7 +19,8 @@ from rewards.rubric import Answer, Rubric
 
 @dataclass
 class Collector:
-    engine: Engine
+    policy: Policy
+    engine: Engine | VllmEngine
     rubric: Rubric
     ranks: Ranks
     control: Control
@@ -64,7 +67,7 @@ class Collector:
         """They are taken off the completion, being too large to send to the other ranks."""
         if self.engine.taps and not completion.signals:
             self.control.beat()
-            replay(self.engine.policy, self.engine.taps, example.prompt_ids, completion)
+            replay(self.policy, self.engine.taps, example.prompt_ids, completion)
         signals, completion.signals = completion.signals, {}
         return signals
 

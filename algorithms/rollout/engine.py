@@ -1,5 +1,6 @@
 """The built-in engine: generate completions with the very weights that are being trained."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from algorithms.models.device import tokens_between_looks
+from algorithms.models.folding import folded
 from algorithms.models.policy import Policy
 from algorithms.rollout.cache import DecodeCache, Prefill
 from algorithms.rollout.referee import Draft, Referee
@@ -25,14 +27,17 @@ class Engine:
     batch_size: int
     on_token: Callable[[], None] = lambda: None  # may raise, to drop the work
     taps: dict[str, Tap] = field(default_factory=dict)  # by the signal that each records
+    folds: bool = False
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         drafts = [self.referee.begin(request) for request in requests]
         run = self._generate_shared if self.policy.shares_prefix else self._generate_ordinary
-        for batch in self._batches(drafts):
-            asked = [draft.request for draft in batch]
-            run(batch, Sampler(self.referee.config, asked, self.policy.device, self.referee.stop_ids))
+        rows = min(len(drafts), self.batch_size)
+        with folded(self.policy.model, rows) if self.folds and drafts else contextlib.nullcontext():
+            for batch in self._batches(drafts):
+                asked = [draft.request for draft in batch]
+                run(batch, Sampler(self.referee.config, asked, self.policy.device, self.referee.stop_ids))
         return [draft.completion for draft in drafts]
 
     def _batches(self, drafts: list[Draft]) -> Iterator[list[Draft]]:

@@ -19,6 +19,7 @@ class Completion:
     truncated: bool = False  # cut off by a limit on length or turns
     tool_calls: int = 0
     tool_errors: int = 0
+    sampler_logprobs: list[float] = field(default_factory=list)  # if another engine than the policy sampled it
     signals: dict[str, Any] = field(default_factory=dict, compare=False)  # from inside the policy, until it is scored
 
     @property

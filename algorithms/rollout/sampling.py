@@ -19,6 +19,32 @@ class Request:
     example: Example | None = None  # for tools
 
 
+class Support:
+    """The tokens that may be drawn."""
+
+    def __init__(self, config: RolloutConfig, device: torch.device, stop_ids: frozenset[int]) -> None:
+        self.min_length = config.min_completion_length
+        self.stop_ids = torch.tensor(sorted(stop_ids), dtype=torch.long, device=device)
+        self.filters = [
+            *([TopKLogitsWarper(config.top_k)] if config.top_k else []),
+            *([TopPLogitsWarper(config.top_p)] if config.top_p < 1 else []),
+            *([MinPLogitsWarper(config.min_p)] if config.min_p else []),
+        ]
+
+    def __bool__(self) -> bool:
+        """False if that is all of them."""
+        return bool(self.min_length or self.filters)
+
+    def __call__(self, scores: Tensor, positions: Tensor | int) -> Tensor:
+        """[rows, vocabulary], with -inf for the others. `positions` is [rows, 1], within their completions."""
+        if self.min_length:
+            too_early = scores.new_zeros(len(scores), 1) + positions < self.min_length
+            scores = scores.index_copy(1, self.stop_ids, scores[:, self.stop_ids].masked_fill(too_early, -torch.inf))
+        for keep_likeliest in self.filters:
+            scores = keep_likeliest(None, scores)
+        return scores
+
+
 class Sampler:
     """Each completion draws from a random stream of its own, so its text does not depend on its rank or batch."""
 
@@ -29,14 +55,7 @@ class Sampler:
         device: torch.device,
         stop_ids: frozenset[int] = frozenset(),
     ) -> None:
-        self.min_length = config.min_completion_length
-        self.stop_ids = torch.tensor(sorted(stop_ids), dtype=torch.long, device=device)
-        self.temperature = config.temperature
-        self.filters = [
-            *([TopKLogitsWarper(config.top_k)] if config.top_k else []),
-            *([TopPLogitsWarper(config.top_p)] if config.top_p < 1 else []),
-            *([MinPLogitsWarper(config.min_p)] if config.min_p else []),
-        ]
+        self.temperature, self.support = config.temperature, Support(config, device, stop_ids)
         self.draws = None  # [requests, positions], uniform in [0, 1)
         if requests[0].stream is not None:
             draws = [np.random.default_rng(r.stream).random(config.max_completion_length + 1) for r in requests]
@@ -44,13 +63,9 @@ class Sampler:
 
     def choose(self, logits: Tensor, rows: list[int] | Tensor, position: int) -> Tensor:
         """`logits` is [rows, vocabulary], for these requests at this position of their completions."""
-        if position < self.min_length:
-            logits.index_fill_(1, self.stop_ids, -torch.inf)
+        scores = self.support(logits / self.temperature, position)
         if self.draws is None:
-            return logits.argmax(-1)
-        scores = logits / self.temperature
-        for keep_likeliest in self.filters:
-            scores = keep_likeliest(None, scores)
+            return scores.argmax(-1)
         # Lay the probabilities end to end, and see which token the draw lands on.
         edges = scores.softmax(-1).cumsum(-1, dtype=torch.float64)
         landing = self.draws[rows, position, None] * edges[:, -1:]

@@ -45,6 +45,7 @@ def common_options(session: Session) -> dict[str, Any]:
         "warmup_steps": recipe.train.warmup(job.sizes.max_steps) * recipe.algo.num_iterations,
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": per_rank // micro_batch,
+        "gradient_checkpointing": job.sizes.gradient_checkpointing,
         "use_cpu": not job.on_gpu,
         "bf16": recipe.model.precision(job.on_gpu) == "bfloat16",
         "deepspeed": deepspeed,

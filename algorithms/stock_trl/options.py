@@ -8,14 +8,12 @@ from algorithms.config.algo import AlgoConfig
 from algorithms.data.examples import Example
 from rewards.support.errors import InputError, describe, suggest
 
-SAME_NAME = (
-    *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs"),
-    *("weight_decay", "max_grad_norm", "gradient_checkpointing"),
-)
+SAME_NAME = ("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "weight_decay", "max_grad_norm")
 """In TRL and in our `train` settings."""
 
 _OURS = {  # the starts of the names of TRL's options that our settings decide
     (*SAME_NAME, "max_steps", "num_train_epochs", "warmup", "optim", "adam_", "report_to"): "the train settings",
+    ("gradient_checkpointing", "activation_checkpointing"): "train.gradient_checkpointing",
     ("logging_", "save_"): "train.logging_steps and train.save_steps",
     ("per_device_", "gradient_accumulation", "auto_find_batch"): "train.prompts_per_step and train.micro_batch_tokens",
     ("eval_", "do_", "load_best", "metric_for_best", "greater_is"): "train.eval_steps and the eval settings",

@@ -23,9 +23,26 @@ def micro_batches(pairs: Sequence[Pair], ranks: Ranks, max_tokens: int, shared: 
 
     ZeRO-2 communicates in every backward pass, so all ranks must run equally many. Short ones get empty passes.
     """
-    plans = [_fill(pairs, share, max_tokens, shared) for share in ranks.shares(range(len(pairs)))]
+
+    def work(plan: list[list[int]]) -> int:
+        return sum(tokens_in([pairs[index] for index in batch], shared) for batch in plan)
+
+    # Sharing by tokens suits completions of unequal length, but splits more groups than sharing by number.
+    ways = [ranks.shares(range(len(pairs))), *([_shares_by_tokens(pairs, ranks.size)] if ranks.size > 1 else [])]
+    candidates = [[_fill(pairs, share, max_tokens, shared) for share in shares] for shares in ways]
+    plans = min(candidates, key=lambda plans: max(map(work, plans)))
     mine = plans[ranks.rank]
     return mine + [[] for _ in range(max(map(len, plans)) - len(mine))]
+
+
+def _shares_by_tokens(pairs: Sequence[Pair], count: int) -> list[Sequence[int]]:
+    costs: list[float] = []
+    for prompt, members in itertools.groupby(pairs, key=lambda pair: pair.prompt):
+        group = list(members)
+        costs += [len(pair.completion) + len(prompt) / len(group) for pair in group]
+    middles = np.cumsum(costs) - np.array(costs) / 2
+    edges = np.searchsorted(middles, np.linspace(0, sum(costs), count + 1)).tolist()
+    return [range(start, end) for start, end in itertools.pairwise(edges)]
 
 
 def _fill(pairs: Sequence[Pair], indices: Sequence[int], max_tokens: int, shared: bool) -> list[list[int]]:

@@ -19,6 +19,7 @@ class Ranks:
     rank: int = 0
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    local_rank: int = 0  # within its node
 
     @classmethod
     def join(cls, *, on_gpu: bool, with_group: bool) -> "Ranks":
@@ -38,7 +39,7 @@ class Ranks:
             dist.init_process_group(
                 "nccl" if on_gpu else "gloo", timeout=patience, device_id=device if on_gpu else None
             )
-        return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), device)
+        return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), device, int(os.environ["LOCAL_RANK"]))
 
     @property
     def is_main(self) -> bool:

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from algorithms.algorithm import Algorithm
+from algorithms.models.loading import recompute_layers_in_backward
 from algorithms.models.reference import load_reference
+from algorithms.rollout.sampling import Support
 from algorithms.training.learner import create_learner
 from algorithms.training.session import Session
 from algorithms.training.update import Updater
@@ -14,10 +16,13 @@ def create_updaters(algorithm: Algorithm, session: Session) -> list[Updater]:
     job, updaters = session.job, []
     for role, player in session.players.items():
         session.control.beat()
+        if job.sizes.gradient_checkpointing:
+            recompute_layers_in_backward(player.policy.model)
         learner = create_learner(player.policy, job, session.ranks)
         session.control.beat()
         reference = load_reference(player, job.helper_files.get(f"{role}_reference" if role else "reference"))
-        updaters.append(Updater(algorithm, learner, reference, job.recipe, session.passes, role))
+        support = Support(job.recipe.rollout, session.ranks.device, player.stop_ids) if session.vllm else None
+        updaters.append(Updater(algorithm, learner, reference, job.recipe, session.passes, role, support))
     return updaters
 
 

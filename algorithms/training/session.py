@@ -23,6 +23,7 @@ from algorithms.rollout.collector import Collector
 from algorithms.rollout.engine import Engine
 from algorithms.rollout.referee import Referee
 from algorithms.rollout.samples import Sample
+from algorithms.rollout.vllm.engine import VllmEngine, start_vllm
 from algorithms.run_folder import FINAL, TRAINER_STATE
 from algorithms.signals.recording import TAPS
 from algorithms.tools.toolbox import Toolbox
@@ -58,6 +59,7 @@ class Session:
         tools = recipe.rollout.tools
         self.toolbox = Toolbox(tools, self.data.corpora.get("search", ())) if tools.use else None
         rubric = Rubric(recipe.reward, helpers)
+        self.vllm = start_vllm(job, self.player, ranks, control.beat) if job.sizes.engine == "vllm" else None
         self.collector = self._collector(recipe.rollout, rubric)
         if self.data.held_out:
             rubric = rubric.extended(recipe.eval.scoring(recipe.reward), helpers)
@@ -83,13 +85,18 @@ class Session:
     def _collector(self, rollout: RolloutConfig, rubric: Rubric) -> Collector:
         referee = Referee(rollout, self.player.stop_ids, self.player.tokenizer, self.toolbox)
         taps = {name: TAPS[name](self.policy.model) for name in rubric.signals}
-        engine = Engine(self.policy, referee, self.job.sizes.generation_batch, self.control.stop_if_asked, taps)
-        return Collector(engine, rubric, self.ranks, self.control)
+        sizes, on_token = self.job.sizes, self.control.stop_if_asked
+        engine: Engine | VllmEngine = Engine(self.policy, referee, sizes.generation_batch, on_token, taps, sizes.folds)
+        if self.vllm:
+            engine = VllmEngine(self.vllm, referee, on_token, taps)
+        return Collector(self.policy, engine, rubric, self.ranks, self.control)
 
     def __enter__(self) -> "Session":
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self.vllm:
+            self.vllm.close()
         self.journal.close(succeeded=error_type in (None, Stopped))
 
     @property

@@ -1,5 +1,6 @@
 """Learn from one rollout: measure it under the policy and the reference, then take the gradient steps."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -15,9 +16,11 @@ from algorithms.losses import Loss, Tokens, Totals, reduce_tokens
 from algorithms.models.policy import IDLE, Outputs, Pair
 from algorithms.models.reference import Reference
 from algorithms.rollout.samples import Sample, rewards_by_group
+from algorithms.rollout.sampling import Support
 from algorithms.training.learner import Learner
 from algorithms.training.metrics import Metrics, Stopwatch, average, token_metrics
 from algorithms.training.micro_batches import mini_batches
+from algorithms.training.mismatch import Mismatch
 from algorithms.training.passes import Passes
 from rewards.support.errors import RunError
 
@@ -34,6 +37,8 @@ class Updater:
     recipe: Recipe
     passes: Passes
     role: str | None = None  # the helper that it trains, after the policy; None for the policy itself
+    support: Support | None = None  # of another engine than the policy itself
+    mismatch: Mismatch | None = None  # of that engine, in the rollout that was measured last
     skipped_in_a_row: int = 0
 
     def measure(self, samples: Sequence[Sample], watch: Stopwatch) -> Rollout:
@@ -54,9 +59,15 @@ class Updater:
         if (reference := self.reference) is not None:
             with watch.phase("reference"):
                 [ref_logprobs] = measured(lambda pairs: [reference(pairs)], 1)
+        if self.support is not None:
+            self.mismatch = Mismatch(samples, config.vllm_importance_sampling_clip_max)
         if config.measures_first:
             with watch.phase("measure"):
-                logprobs, _, *values = measured(self.learner.policy, 2 + config.has_critic)
+                run = functools.partial(self.learner.policy, support=self.support)
+                logprobs, entropy, *values = measured(run, 2 + config.has_critic + bool(self.support))
+                if self.mismatch:
+                    outputs = Outputs(logprobs, entropy, log_support=values.pop() if self.support else None)
+                    self.mismatch.measure(list(range(len(samples))), outputs)
         rewards = rewards_by_group(samples, config.num_generations)
         return Rollout(rewards, mask, logprobs, ref_logprobs, values[0] if values else None, samples)
 
@@ -78,6 +89,8 @@ class Updater:
             if any(map(self.algorithm.stops_early, logs)):
                 break
         facts = {"reward": float(rollout.rewards.nanmean())} if self.role else {"learning_rate": learning_rate}
+        if self.mismatch:
+            facts |= self.mismatch.metrics(self.passes.ranks.gather(self.mismatch.log_ratios), rollout.mask)
         return self._named(average(logs) | credit.metrics | facts | {"updates": float(len(logs))})
 
     def _named(self, metrics: Metrics) -> Metrics:
@@ -88,10 +101,10 @@ class Updater:
     ) -> Metrics:
         """One optimiser step on these completions."""
         totals = Totals(len(rows), int(rollout.mask[rows].sum()), self.recipe.rollout.max_completion_length)
-        samples, config = [rollout.samples[row] for row in rows], self.algorithm.config
-        gold = list(
-            {id(s.example): Pair(*s.example.demonstration) for s in samples if s.example.demonstration}.values()
-        )
+        config, examples = self.algorithm.config, [rollout.samples[row].example for row in rows]
+        gold = list({id(e): Pair(*e.demonstration) for e in examples if e.demonstration}.values())
+        rows = self._with_a_gradient(rows, credit)
+        samples, measures = [rollout.samples[row] for row in rows], is_first and not config.measures_first
         imitates = bool(gold and config.imitation_weight)
         batches = self.passes.cut([sample.pair for sample in samples], self.learner.policy)
         losses, sums = [], []
@@ -100,11 +113,14 @@ class Updater:
             if is_first and not self.role:  # until any weights change, the step can still be dropped
                 self.passes.stop_if_asked()
             pairs, chosen = [samples[at].pair for at in batch], [rows[at] for at in batch]
-            now = self.learner.module(pairs or [IDLE], balance=bool(config.router_aux_loss_coef))
-            if batch and is_first and not config.measures_first:
-                # This pass is under the policy that sampled, so it serves twice.
+            now = self.learner.module(
+                pairs or [IDLE], balance=bool(config.router_aux_loss_coef), support=self.support if measures else None
+            )
+            if batch and measures:  # this pass is under the policy that sampled, so it serves twice
                 rollout.logprobs[chosen, : now.logprobs.size(1)] = now.logprobs.detach().to(rollout.logprobs)
-            tokens = _tokens(chosen, now, rollout, credit)
+                if self.mismatch:
+                    self.mismatch.measure(chosen, now)
+            tokens = _tokens(chosen, now, rollout, credit, self.mismatch)
             loss = self.algorithm.loss(tokens, totals)
             if now.imbalance is not None:
                 balancing = config.router_aux_loss_coef * reduce_tokens(now.imbalance, tokens.mask, totals, "dapo")
@@ -123,6 +139,15 @@ class Updater:
         total += config.imitation_weight * imitation.get("lm_loss", 0.0)
         per_token = token_metrics([found for _, part in gathered for found in part])
         return {"loss": total, "grad_norm": grad_norm} | imitation | per_token
+
+    def _with_a_gradient(self, rows: list[int], credit: Credit) -> list[int]:
+        """Without the groups that would add nothing. If that is all of them one stays, so that entropy is logged."""
+        config = self.algorithm.config
+        if not self.algorithm.loss_is_zero_without_advantage or config.router_aux_loss_coef:
+            return rows
+        size = config.num_generations
+        pushes = (credit.advantages.abs().reshape(-1, size * credit.advantages.size(1)).amax(1) > 1e-9).tolist()
+        return [row for row in rows if pushes[row // size]] or [row for row in rows if row // size == rows[0] // size]
 
     def _imitate(self, gold: list[Pair]) -> float:
         """Add the gradient of the supervised loss on gold completions, and return that loss."""
@@ -152,7 +177,7 @@ def _counted(mask: Tensor) -> list[int]:
     return mask.any(1).nonzero()[:, 0].tolist()
 
 
-def _tokens(rows: list[int], now: Outputs, rollout: Rollout, credit: Credit) -> Tokens:
+def _tokens(rows: list[int], now: Outputs, rollout: Rollout, credit: Credit, mismatch: Mismatch | None) -> Tokens:
     """A micro-batch's part of the rollout, beside what the policy says of it now."""
 
     def part(whole: Tensor) -> Tensor:
@@ -171,7 +196,7 @@ def _tokens(rows: list[int], now: Outputs, rollout: Rollout, credit: Credit) -> 
         logprobs=masked(now.logprobs),
         old_logprobs=masked(part(rollout.logprobs)),
         ref_logprobs=None if rollout.ref_logprobs is None else masked(part(rollout.ref_logprobs)),
-        advantages=part(credit.advantages),
+        advantages=part(credit.advantages) * (part(mismatch.weights) if mismatch else 1),
         mask=mask,
         entropy=now.entropy,
         values=now.values,

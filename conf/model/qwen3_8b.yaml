@@ -4,4 +4,3 @@ model:
   lora: {r: 16}
 train:
   learning_rate: 1e-5
-  gradient_checkpointing: true

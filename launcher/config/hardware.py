@@ -19,7 +19,7 @@ class HardwareConfig:
     nodes: Annotated[int, Ge(1)] = 1
     """Nodes of a SLURM job."""
     gpus_per_node: Annotated[int | None, Ge(0)] = None
-    """One rank each. null: all that are visible here, or 1 on SLURM, or none if hardware.processes is set."""
+    """One rank each. null: all that are visible here; on SLURM 1, or with hardware=auto the fewest that fit."""
     processes: Annotated[int | None, Ge(1)] = None
     """Ranks per node when training on CPUs. null: 1."""
     gpu_memory_gb: Annotated[float | None, Gt(0)] = None
@@ -48,6 +48,8 @@ class HardwareConfig:
     """SLURM: the limit of one job, as 12h or in SLURM's syntax in quotes. A run that needs longer is requeued."""
     signal_seconds: Annotated[int | None, Ge(1)] = None
     """SLURM: save and requeue this long before the limit. null: derived from the checkpoint's size."""
+    max_requeues: Annotated[int, Ge(0)] = 50
+    """SLURM: after this many, a job whose time is up saves and ends. Launch again to go on."""
     max_idle_requeues: Annotated[int, Ge(0)] = 3
     """SLURM: give up after this many requeues in a row that saved no new step."""
     max_parallel: Annotated[int, Ge(1)] = 64

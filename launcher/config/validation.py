@@ -169,6 +169,8 @@ def _rollout_problems(config: RunConfig) -> Iterator[str]:
         )
     if rollout.min_completion_length > rollout.max_completion_length:
         yield f"rollout.min_completion_length is over rollout.max_completion_length={rollout.max_completion_length}."
+    if rollout.engine == "builtin" and rollout.vllm.server_gpus:
+        yield "rollout.vllm.server_gpus would hold GPUs that rollout.engine=builtin never uses. Remove one of them."
     if "" in rollout.stop:
         yield "rollout.stop holds an empty string, which would end every completion at once. Remove it."
     if len(tools.targets) < len(tools.use):

@@ -76,4 +76,6 @@ class Freezer:
             user_code=user_code,
             versions=snapshot.library_versions(),
             warning_seconds=plan.request.warning_seconds if plan.request else None,
+            job_seconds=plan.request.working_seconds if plan.request else None,
+            max_requeues=plan.config.hardware.max_requeues,
         )

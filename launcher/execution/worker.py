@@ -160,6 +160,10 @@ class Worker:
     def _requeue(self) -> None:
         if signal.SIGTERM in self.signals or Run(self.run.folder).record.attempts[-1].cancelled:
             return  # cancelled meanwhile, or preempted, in which case SLURM requeues
+        limit = self.run.config().hardware.max_requeues
+        if sum(start.attempt == self.attempt.number for start in self.run.outcome().starts) > limit:
+            self._say("interrupted", f"its time was up, and hardware.max_requeues={limit} allows no more")
+            return
         try:
             scheduler.call("scontrol", "requeue", _own_job_id())
             self._say("requeued", f"stopped by {TIME_IS_UP}")

@@ -30,6 +30,9 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "max_steps": plan.max_steps,
         "micro_batch_tokens": work.micro_batch_tokens,
         "generation_batch": work.generation_batch,
+        "gradient_checkpointing": work.checkpoints,
+        "engine": "vllm" if work.uses_vllm else "builtin",
+        "ranks": plan.placement.ranks,
         "checkpoint_gb": round(work.checkpoint_bytes / GB, 4),
         "slurm": plan.request and plan.request.flags,
     }
@@ -46,6 +49,7 @@ def explain(plans: Sequence[Plan]) -> str:
         "Reward": _reward(first),
         "Eval": _evaluation(first),
         "Batch": _batch(first) if first.config.algo.trains else [],
+        "Engine": [] if first.config.algo.runs_stock_trl else [_engine(first)],
         "Hardware": _hardware(first),
         "Memory": _memory(first),
         "Disk": _disk(first) if first.config.algo.trains else [],
@@ -142,6 +146,7 @@ def _batch(plan: Plan) -> Iterator[str]:
         yield f"{plan.max_steps:,} steps, {plan.max_steps * prompts / len(plan.data.splits.train):.3g} epochs"
     else:
         yield f"{plan.max_steps} steps" if plan.max_steps else f"{config.train.num_train_epochs:g} epochs"
+    yield f"gradient checkpointing is {'on' if work.checkpoints else 'off'}"
     if config.algo.is_supervised:
         yield f"micro-batches of up to {work.micro_batch_tokens:,} tokens"
         return
@@ -153,6 +158,17 @@ def _batch(plan: Plan) -> Iterator[str]:
     )
     obstacle = plan.obstacle_to_sharing
     yield f"ordinary batches, because {obstacle}" if obstacle else "each prompt runs once for all its completions"
+
+
+def _engine(plan: Plan) -> str:
+    work, settings = plan.workload, plan.config.rollout.vllm
+    if not work.uses_vllm:
+        return f"built in, because {work.reason_against_vllm}"
+    if not work.colocates:
+        return f"vLLM, as a server on {settings.server_gpus} of each node's {plan.placement.gpus_per_node} GPUs"
+    return (
+        f"vLLM, in {work.vllm_bytes / GB:.0f} GB of each rank's device" + ", asleep while training" * work.vllm_sleeps
+    )
 
 
 def _hardware(plan: Plan) -> Iterator[str]:

@@ -32,6 +32,7 @@ class Workload:
     shared: bool
     helpers: dict[str, HelperSize] = field(default_factory=dict)
     merges: tuple[str, ...] = ()  # the models that are another run's adapters, to be merged first; "" is the policy
+    reason_against_vllm: str | None = "this run is on CPUs"
 
     # ---- Sizes
 
@@ -52,6 +53,18 @@ class Workload:
         return self.prompts_among(completions) * self.prompt + completions * self.completion
 
     @cached_property
+    def checkpoints(self) -> bool:
+        """Only if passes would else be so small that they leave a GPU idle, or mostly repeat their prompt."""
+        if (given := self.config.train.gradient_checkpointing) is not None:
+            return given
+        completions = min(self.config.algo.num_generations, self.completions_per_rank)
+        enough = max(4 * self.prompt, USEFUL_TOKENS[self.placement.on_gpu] // 4)
+        tokens = max(
+            self.tokens_of(1), self.config.train.micro_batch_tokens or min(self.tokens_of(completions), enough)
+        )
+        return self.config.algo.trains and sum(self.training(tokens, checkpoints=False).values()) > self.room
+
+    @cached_property
     def micro_batch_tokens(self) -> int:
         if self.config.train.micro_batch_tokens:
             return self.config.train.micro_batch_tokens
@@ -68,16 +81,64 @@ class Workload:
     def generation_batch(self) -> int:
         if self.config.algo.runs_stock_trl and not self.config.algo.is_supervised:
             return self.completions_per_rank
+        if self.uses_vllm:  # it pages its cache, and holds back what does not fit
+            return self.config.rollout.batch_size or min(max(self.completions_per_rank, 16), 512)
         # At least 16, so that held-out prompts are not answered two at a time.
         return self.config.rollout.batch_size or self._largest(1, max(self.completions_per_rank, 16), self.generation)
 
     def _largest(self, least: int, most: int, phase: Callable[[int], Items]) -> int:
-        on_gpu = self.placement.on_gpu
-        room = USABLE_SHARE[on_gpu] * (self.placement.device_bytes or ASSUMED_BYTES[on_gpu]) - sum(
-            self.resident.values()
-        )
         sizes = range(least, most + 1)
-        return sizes[max(0, bisect.bisect_right(sizes, room, key=lambda size: sum(phase(size).values())) - 1)]
+        return sizes[max(0, bisect.bisect_right(sizes, self.room, key=lambda size: sum(phase(size).values())) - 1)]
+
+    @property
+    def device_bytes(self) -> float:
+        return self.placement.device_bytes or ASSUMED_BYTES[self.placement.on_gpu]
+
+    @cached_property
+    def room(self) -> float:
+        """For whichever phase is under way."""
+        awake = self.vllm_bytes * (not self.vllm_sleeps)
+        return USABLE_SHARE[self.placement.on_gpu] * self.device_bytes - sum(self.resident.values()) - awake
+
+    @cached_property
+    def folds(self) -> bool:
+        fits = sum(self.generation(self.generation_batch).values()) + self.folded_bytes <= self.room
+        gains = self.config.model.lora.r or not self.placement.on_gpu
+        return bool(gains and fits and self.width == 4 and not self.config.model.quantization and not self.uses_vllm)
+
+    @property
+    def folded_bytes(self) -> float:
+        return 4 * (self.model.quantizable + self.model.vocabulary * self.model.hidden)
+
+    # ---- vLLM
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.reason_against_vllm is None
+
+    @property
+    def colocates(self) -> bool:
+        return self.uses_vllm and not self.config.rollout.vllm.server_gpus
+
+    @property
+    def vllm_sleeps(self) -> bool:
+        return self.config.rollout.vllm.sleep and self.placement.on_gpu
+
+    def vllm_needs(self, rows: int) -> float:
+        """Its own weights, which are never quantised, working memory, and a cache for this many completions."""
+        tokens = self.prompts_among(rows) * self.prompt + rows * self.completion
+        cache = tokens * self.model.layers * 2 * self.model.key_width
+        return (self.model.parameters + cache) * self.width + 3 * GB
+
+    @cached_property
+    def vllm_bytes(self) -> float:
+        if not self.colocates:
+            return 0
+        if share := self.config.rollout.vllm.memory_share:
+            return share * self.device_bytes
+        spare = USABLE_SHARE[self.placement.on_gpu] * self.device_bytes - sum(self.resident.values())
+        least = self.vllm_needs(min(4, self.generation_batch))
+        return max(least, min(self.vllm_needs(self.generation_batch), spare if self.vllm_sleeps else spare / 2))
 
     # ---- Device memory
 
@@ -85,8 +146,10 @@ class Workload:
     def items(self) -> Items:
         """At the peak. Generating and training take turns, so only the larger of them counts."""
         training = self.training(max(self.micro_batch_tokens, self.tokens_of(1)))
-        phases = [self.generation(self.generation_batch), *[training, self.optimizer_step] * self.config.algo.trains]
-        peak = self.resident | max(phases, key=lambda items: sum(items.values()))
+        vllm = {"vLLM": self.vllm_bytes}
+        own = self.generation(self.generation_batch) | {"folded weights": self.folds * self.folded_bytes}
+        phases = [vllm if self.uses_vllm else own, *[training, self.optimizer_step] * self.config.algo.trains]
+        peak = self.resident | max(phases, key=lambda items: sum(items.values())) | ({} if self.vllm_sleeps else vllm)
         return {name: size for name, size in peak.items() if size}
 
     @property
@@ -140,6 +203,7 @@ class Workload:
             **{name: helper.values * (2 if self.placement.on_gpu else 4) for name, helper in self.helpers.items()},
             "float32 master weights": 4 * on_device if self.zero else 0,
             "optimiser state": self.state_bytes * on_device,
+            "vLLM's graphs and context": 1.5 * GB if self.colocates and self.placement.on_gpu else 0,
             "runtime": 1.5 * GB if self.placement.on_gpu else 0.8 * GB,
         }
 
@@ -157,8 +221,9 @@ class Workload:
         )
         return self.gradients | {"optimiser step": copies}
 
-    def training(self, tokens: int) -> Items:
+    def training(self, tokens: int, checkpoints: bool | None = None) -> Items:
         model, config, width = self.model, self.config, self.width
+        checkpoints = self.checkpoints if checkpoints is None else checkpoints
         # What one layer keeps of each token: its norms' float32 inputs, and the inputs and outputs of its products.
         vectors = 4 * model.hidden + 2 * model.query_width + 2 * model.key_width + 4 * model.mlp_width
         layer = tokens * (8 * model.hidden + width * (vectors + 2 * model.active_experts * model.hidden))
@@ -168,7 +233,7 @@ class Workload:
             pieces = math.ceil(tokens / self.tokens_of(config.algo.num_generations))
             completions = min(config.algo.num_generations * pieces, self.completions_per_rank)
             layer += completions * self.prompt * 2 * model.key_width * width
-        if config.train.gradient_checkpointing:
+        if checkpoints:
             activations = model.layers * tokens * model.hidden * width + 1.5 * layer
         else:
             activations = (model.layers + 0.5) * layer
@@ -176,7 +241,7 @@ class Workload:
         head = min(tokens, 4096) * min(model.vocabulary, 32_768) * width if self.placement.on_gpu else 0
         head += tokens * model.hidden * 8 + (0 if config.model.lora.r else model.vocabulary * model.hidden * 6)
         buckets = 2 * 4 * min(ZERO_BUCKET, model.trained) if self.zero else 0
-        copies = self.adapted_layer_of_experts * (2 if config.train.gradient_checkpointing else model.layers + 1)
+        copies = self.adapted_layer_of_experts * (2 if checkpoints else model.layers + 1)
         return self.gradients | {
             "activations": activations,
             "output head": head,

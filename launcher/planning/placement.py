@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,15 @@ from launcher.config.hardware import HardwareConfig
 from rewards.support.errors import InputError
 
 GB = 2**30
+GPU_GB = {
+    "b200": 178,
+    "gh200": 94,
+    "h200": 139,
+    "h100": 79,
+    "a100": 39,
+    "l40": 44,
+    "a6000": 47,
+}  # the smaller make of each
 SLURM_ONLY = ("partition", "account", "qos", "constraint", "gpu_type", "setup", "sbatch")
 
 
@@ -31,7 +41,7 @@ class Placement:
         return self.nodes * self.ranks_per_node
 
 
-def place(hardware: HardwareConfig) -> Placement:
+def place(hardware: HardwareConfig, server_gpus: int = 0) -> Placement:
     executor = hardware.executor
     if executor == "auto":
         # A silent controller still means a login node, where nothing may train.
@@ -39,7 +49,9 @@ def place(hardware: HardwareConfig) -> Placement:
     gpus = 0 if hardware.processes else hardware.gpus_per_node
     gpu_bytes = hardware.gpu_memory_gb and hardware.gpu_memory_gb * GB
     if executor == "slurm":
-        gpus = 1 if gpus is None else gpus
+        gpus = 1 + server_gpus if gpus is None else gpus
+        if gpus and hardware.executor == "auto" and not gpu_bytes and torch_has_cuda():
+            gpu_bytes = cluster_gpus(hardware)[1]
         host_bytes = hardware.memory_gb and hardware.memory_gb * GB
         # A named GPU is planned for as a GPU even where torch has no CUDA. The launch is then refused.
         on_gpu = gpus > 0 and (torch_has_cuda() or gpu_bytes is not None)
@@ -55,9 +67,30 @@ def place(hardware: HardwareConfig) -> Placement:
             )
         gpus = len(found) if gpus is None else gpus
         gpu_bytes, host_bytes, on_gpu = gpu_bytes or min(found, default=None), local_memory(), gpus > 0
-    ranks_per_node = gpus or hardware.processes or 1
+    if server_gpus and (server_gpus >= gpus or not on_gpu):
+        raise InputError(
+            f"rollout.vllm.server_gpus={server_gpus} needs at least {server_gpus + 1} GPUs a node, since a server's do "
+            "not train. Raise hardware.gpus_per_node, or set it to 0."
+        )
+    ranks_per_node = gpus - server_gpus or hardware.processes or 1
     device_bytes = gpu_bytes if on_gpu else host_bytes and host_bytes / ranks_per_node
     return Placement(executor, hardware.nodes, ranks_per_node, gpus, on_gpu, device_bytes, host_bytes)
+
+
+def cluster_gpus(hardware: HardwareConfig) -> tuple[int, float | None]:
+    """The most GPUs that a node of the partition has, and the bytes of the smallest, if their names say."""
+    try:
+        found = [pair for pair in scheduler.gpus(hardware.partition) if hardware.gpu_type in (None, pair[0])]
+    except scheduler.SchedulerError:
+        found = []
+    sizes = [_gpu_gb(name.lower()) for name, _ in found]
+    return max((count for _, count in found), default=1), GB * min(sizes, default=0) or None
+
+
+def _gpu_gb(name: str) -> int:
+    if stated := re.search(r"(\d+)gb?(?![a-z])(?!\.)", name):  # a100_80gb, or a MIG slice such as 3g.40gb
+        return int(stated[1]) - 1
+    return next((size for card, size in GPU_GB.items() if card in name), 0)
 
 
 def _inside_a_job() -> bool:

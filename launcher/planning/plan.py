@@ -65,7 +65,16 @@ class Plan:
     def sizes(self) -> Sizes:
         assert self.max_steps is not None, "a plan with blockers is never started"
         work = self.workload
-        return Sizes(self.max_steps, work.micro_batch_tokens, work.generation_batch, work.micro_batch_size)
+        return Sizes(
+            max_steps=self.max_steps,
+            micro_batch_tokens=work.micro_batch_tokens,
+            generation_batch=work.generation_batch,
+            micro_batch_size=work.micro_batch_size,
+            gradient_checkpointing=work.checkpoints,
+            engine="vllm" if work.uses_vllm else "builtin",
+            vllm_bytes=work.vllm_bytes,
+            folds=work.folds,
+        )
 
     @property
     def model_files(self) -> ModelFiles:

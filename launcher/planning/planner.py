@@ -18,13 +18,14 @@ from launcher.config.schema import RunConfig, flatten, to_plain
 from launcher.config.secrets import refuse_secrets, secrets_in_environment
 from launcher.planning import checks, hub
 from launcher.planning.architecture import Architecture, inspect_model
+from launcher.planning.engine import reason_against_vllm
 from launcher.planning.evaluation_check import as_unseen_by, check_evaluation
 from launcher.planning.helpers import check_same_vocabulary, inspect_helper
 from launcher.planning.memory import Workload
 from launcher.planning.once import Once
 from launcher.planning.placement import place
 from launcher.planning.plan import Notes, Plan, Sources
-from launcher.planning.remedies import explain_overflow
+from launcher.planning.remedies import explain_overflow, first_that_fits
 from launcher.planning.reward_check import check_reward
 from launcher.planning.slurm_request import build_request, check_request
 from launcher.planning.sources import Finder
@@ -161,9 +162,11 @@ class Planner:
         def estimate(config: RunConfig) -> Workload:
             model = self._architecture(config, sources.model)
             shared = _obstacle(config, model, prompt) is None
-            return Workload(config, model, place(config.hardware), prompt, shared, helpers, merges)
+            placement = place(config.hardware, config.rollout.vllm.server_gpus)
+            against = reason_against_vllm(config, model, placement)
+            return Workload(config, model, placement, prompt, shared, helpers, merges, against)
 
-        workload = estimate(config)
+        workload = first_that_fits(config, estimate)
         obstacle = _obstacle(config, workload.model, prompt)
         if obstacle is None:
             notes.deferred.append("That sharing prompts matches the model's own forward pass needs the weights.")

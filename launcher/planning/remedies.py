@@ -1,13 +1,32 @@
 """When a run does not fit in memory, find settings with which it would."""
 
+import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from launcher.config.schema import RunConfig, value_at, with_values
 from launcher.planning.memory import Workload
-from launcher.planning.placement import GB
+from launcher.planning.placement import GB, cluster_gpus
 
 Changes = dict[str, Any]
+
+
+def first_that_fits(config: RunConfig, estimate: Callable[[RunConfig], Workload]) -> Workload:
+    """Settle what the user left open: the fewest GPUs, and on those vLLM if there is room for it."""
+    first, hardware = estimate(config), config.hardware
+    counts: list[int] = []
+    if hardware.executor == "auto" and hardware.gpus_per_node is None and first.placement.executor == "slurm":
+        most = cluster_gpus(hardware)[0] if first.placement.on_gpu else 0
+        counts = [count for count in sorted({2, 4, 8, most}) if first.placement.gpus_per_node < count <= most]
+    more = (estimate(with_values(config, {"hardware.gpus_per_node": count})) for count in counts)
+    for workload in itertools.chain([first], more):
+        if workload.fits:
+            return workload
+        alone = replace(workload, reason_against_vllm="vLLM would not fit beside training")
+        if workload.colocates and config.rollout.engine == "auto" and alone.fits:
+            return alone
+    return first
 
 
 def explain_overflow(workload: Workload, estimate: Callable[[RunConfig], Workload]) -> str:
@@ -40,8 +59,10 @@ def _candidates(workload: Workload) -> list[Changes]:
     candidates: list[Changes] = [
         {"train.micro_batch_tokens": None},
         {"rollout.batch_size": None},
-        {"train.gradient_checkpointing": True},
+        *([{"train.gradient_checkpointing": True}] if not workload.checkpoints else []),
     ]
+    if workload.colocates:
+        candidates += [{"rollout.vllm.memory_share": None, "rollout.vllm.sleep": True}, {"rollout.engine": "builtin"}]
     if placement.on_gpu and not config.model.lora.r:
         candidates.append({"hardware.offload_optimizer": True})
         if placement.executor == "slurm":

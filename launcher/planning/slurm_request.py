@@ -33,6 +33,13 @@ class Request:
     def flags(self) -> list[str]:
         return [f"--{name}" if value is True else f"--{name}={value}" for name, value in self.options]
 
+    @property
+    def working_seconds(self) -> int | None:
+        """Of one job, until its warning."""
+        limit = dict(self.options).get("time")
+        minutes = limit if isinstance(limit, int) else parse_minutes(str(limit))
+        return minutes * 60 - self.warning_seconds if minutes else None
+
     def __str__(self) -> str:
         return shlex.join(self.flags)
 

@@ -15,6 +15,8 @@ OPERATIONAL = (
     "model.shared_prefix",
     "reward.max_error_rate",
     "rollout.batch_size",
+    "rollout.engine",
+    "rollout.vllm",
     "train.gradient_checkpointing",
     "train.micro_batch_tokens",
     "train.logging_steps",

@@ -40,6 +40,8 @@ class Attempt:
     user_code: dict[str, str]  # for each of the user's files, its copy
     versions: dict[str, str]
     warning_seconds: int | None = None  # how long before its limit the job is signalled
+    job_seconds: int | None = None  # from its start until then
+    max_requeues: int = 0
     token: str = ""  # the SLURM job's name, or the name of the lock that a local launch holds
     array_index: int | None = None
     job_id: str | None = None

@@ -1,6 +1,7 @@
 """How runs stand, from their files and one look at the queue."""
 
 import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -104,8 +105,30 @@ def _status(run: Run, jobs: dict[JobKey, JobState] | None, is_held: Callable[[Pa
     if attempt.cancelled and state != "completed":
         state, detail = "cancelled", None
         busy = busy and (attempt.executor == "slurm" or bool(said))  # a local point that waits its turn is skipped
+    progress = Progress.read(run.folder)
+    if state in ("queued", "running"):
+        detail = "; ".join(filter(None, [detail, _requeue_warning(attempt, outcome, progress, state)])) or None
     job_id = attempt.job_id or (job.job_id if job else None)
-    return Status(run, state, detail, busy, job_id, len(outcome.starts), Progress.read(run.folder))
+    return Status(run, state, detail, busy, job_id, len(outcome.starts), progress)
+
+
+def _requeue_warning(attempt: Attempt, outcome: Outcome, progress: Progress, state: str) -> str | None:
+    if not (attempt.job_seconds and progress.step_seconds):
+        return None
+    per_job = int(attempt.job_seconds / progress.step_seconds)
+    if per_job < 1:
+        return "warning: a step takes longer than a job may. Cancel, and resume with a longer hardware.time"
+    starts = [start for start in outcome.starts if start.attempt == attempt.number]
+    earlier, since = (
+        (len(starts) - 1, starts[-1].step) if starts and state == "running" else (len(starts), progress.step)
+    )
+    needed = earlier + math.ceil((attempt.sizes.max_steps - since) / per_job) - 1
+    if needed <= attempt.max_requeues:
+        return None
+    return (
+        f"warning: it will need about {needed} requeues, over hardware.max_requeues={attempt.max_requeues}. "
+        "Resume it when it stops, with that or hardware.time raised"
+    )
 
 
 def _behind_parents(

@@ -1,0 +1,71 @@
+"""vLLM inside each rank, taking turns with training on its GPU."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+from trl.generation import vllm_generation
+
+from algorithms.config.job import Job
+from algorithms.models.device import release_cached_memory, total_memory
+from algorithms.models.player import Player
+from algorithms.rollout.vllm.engine import Order, Sampled, as_accelerator
+from algorithms.training.ranks import Ranks
+
+
+def model_options(job: Job) -> dict[str, Any]:
+    """What the bridge leaves to vLLM's defaults. The model itself is the pinned snapshot's folder."""
+    return {
+        "tokenizer": job.model_files.tokenizer,
+        "dtype": job.recipe.model.precision(job.on_gpu),
+        "generation_config": "vllm",
+        "load_format": "dummy",  # the policy's weights replace them before the first token
+        "enforce_eager": job.recipe.rollout.vllm.enforce_eager,
+    }
+
+
+class Colocated:
+    def __init__(self, job: Job, player: Player, ranks: Ranks) -> None:
+        settings, self.device = job.recipe.rollout.vllm, ranks.device
+        self.sleeps = settings.sleep and job.on_gpu
+        release_cached_memory(ranks.device)
+        # The bridge has no way to pass these on.
+        with mock.patch.object(vllm_generation, "LLM", functools.partial(vllm_generation.LLM, **model_options(job))):
+            self.bridge = vllm_generation.VLLMGeneration(
+                player.policy.model,
+                as_accelerator(ranks),
+                player.tokenizer,
+                mode="colocate",
+                gpu_memory_utilization=settings.memory_share or job.sizes.vllm_bytes / total_memory(ranks.device),
+                max_model_length=player.max_length,
+                max_num_seqs=job.sizes.generation_batch,
+                enable_sleep_mode=self.sleeps,
+                trust_remote_code=job.recipe.model.trust_remote_code,
+            )
+
+    def sample(self, orders: Sequence[Order], on_progress: Callable[[], None]) -> list[Sampled]:
+        """Not the bridge's `generate`, which has one seed for all requests and cannot be interrupted."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        llm, results = self.bridge.llm, {}
+        self.bridge.sync_weights()
+        if self.sleeps:
+            release_cached_memory(self.device)
+            llm.wake_up(tags=["kv_cache"])
+        for number, (prompt, options) in enumerate(orders):
+            parameters = SamplingParams(**options, output_kind=RequestOutputKind.FINAL_ONLY)
+            llm.llm_engine.add_request(str(number), {"prompt_token_ids": prompt}, parameters)
+        while llm.llm_engine.has_unfinished_requests():
+            on_progress()
+            results |= {found.request_id: found.outputs[0] for found in llm.llm_engine.step() if found.finished}
+        if self.sleeps:
+            llm.sleep(level=2)
+        outputs = [results[str(number)] for number in range(len(orders))]
+        return [
+            Sampled(list(one.token_ids), [at[id].logprob for id, at in zip(one.token_ids, one.logprobs, strict=True)])
+            for one in outputs
+        ]
+
+    def close(self) -> None:
+        """It ends with the process."""

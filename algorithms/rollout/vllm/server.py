@@ -1,0 +1,150 @@
+"""A vLLM server on GPUs of its own. Each node's first rank starts one, which only that node can reach."""
+
+import concurrent.futures
+import contextlib
+import ctypes
+import json
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from trl.generation.vllm_client import VLLMClient
+from trl.generation.vllm_generation import VLLMGeneration
+
+from algorithms.config.job import Job
+from algorithms.models.player import Player
+from algorithms.rollout.vllm.colocated import model_options
+from algorithms.rollout.vllm.engine import Order, Sampled, as_accelerator
+from algorithms.training.ranks import Ranks
+from rewards.support.errors import RunError, describe
+
+HOST = "127.0.0.1"
+_OF_THE_RANKS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_SET_PARENT_DEATH_SIGNAL = 1  # for Linux's prctl
+
+
+def command(job: Job, max_length: int, port: int) -> list[str]:
+    settings = job.recipe.rollout.vllm
+    options = model_options(job) | {
+        "host": HOST,
+        "port": port,
+        "tensor_parallel_size": settings.server_gpus,
+        "gpu_memory_utilization": settings.memory_share or 0.9,
+        "max_model_len": max_length,
+        "trust_remote_code": job.recipe.model.trust_remote_code,
+        "logprobs_mode": "processed_logprobs",
+        "weight_transfer_config": json.dumps({"backend": "nccl"}),
+    }
+    flags = {"--" + name.replace("_", "-"): value for name, value in options.items() if value is not False}
+    words = [flag if value is True else f"{flag}={value}" for flag, value in flags.items()]
+    return [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", job.model_files.weights, *words]
+
+
+class Process:
+    def __init__(self, job: Job, max_length: int, ranks: Ranks) -> None:
+        self.port, self.weights_port = _free_ports()
+        self.log = job.folder / "logs" / f"vllm-{ranks.rank}.log"
+        first, count = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), job.recipe.rollout.vllm.server_gpus
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        gpus = visible[first:][:count] if visible[0] else map(str, range(first, first + count))
+        os.environ["VLLM_HOST_IP"] = HOST  # also for our end of the weights' channel
+        environment = {name: value for name, value in os.environ.items() if name not in _OF_THE_RANKS}
+        environment |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "VLLM_SERVER_DEV_MODE": "1"}
+        self.log.parent.mkdir(exist_ok=True)
+        prctl = ctypes.CDLL(None).prctl
+
+        def tie_to_this_rank() -> None:
+            prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)  # on which it ends its own children
+            signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # SLURM's warning is for the ranks
+
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                command(job, max_length, self.port),
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                preexec_fn=tie_to_this_rank,
+            )
+
+    def wait_until_up(self, seconds: float, on_progress: Callable[[], None]) -> None:
+        deadline = time.monotonic() + seconds
+        while self.process.poll() is None:
+            with contextlib.suppress(OSError), socket.create_connection((HOST, self.port), timeout=1):
+                return
+            if time.monotonic() > deadline:
+                raise RunError(f"vLLM is not up after rollout.vllm.startup_seconds={seconds:g}. See {self.log}.")
+            on_progress()
+            time.sleep(0.2)
+        raise RunError(f"The vLLM server exited with code {self.process.returncode} while starting. See {self.log}.")
+
+    def stop(self) -> None:
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(10)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+def _free_ports() -> tuple[int, int]:
+    with socket.create_server((HOST, 0)) as one, socket.create_server((HOST, 0)) as other:
+        return one.getsockname()[1], other.getsockname()[1]
+
+
+class Server:
+    def __init__(self, job: Job, player: Player, ranks: Ranks, on_progress: Callable[[], None]) -> None:
+        self.ranks, self.at_once = ranks, job.sizes.generation_batch
+        self.process = Process(job, player.max_length, ranks) if ranks.local_rank == 0 else None
+        try:
+            if self.process:
+                self.process.wait_until_up(job.recipe.rollout.vllm.startup_seconds, on_progress)
+            ports = ranks.gather(self.process and (self.process.port, self.process.weights_port))
+            port, weights_port = ports[ranks.rank - ranks.local_rank] or ()
+            self.bridge = VLLMGeneration(
+                player.policy.model,
+                as_accelerator(ranks),
+                player.tokenizer,
+                mode="server",
+                server_host=HOST,
+                server_port=port,
+                group_port=weights_port,
+            )
+            self.client = VLLMClient(host=HOST, server_port=port, connection_timeout=60)
+        except BaseException:
+            self.close()
+            raise
+
+    def sample(self, orders: Sequence[Order], on_progress: Callable[[], None]) -> list[Sampled]:
+        """A request for each completion, since a request has one seed."""
+        if self.process:
+            self.bridge.sync_weights()
+        self.ranks.barrier()
+        threads = concurrent.futures.ThreadPoolExecutor(self.at_once)
+        try:
+            futures = [threads.submit(self._ask, order) for order in orders]
+            while concurrent.futures.wait(futures, timeout=1).not_done:
+                on_progress()
+            on_progress()  # a preemption ends the server too, which is then no failure
+            return [future.result() for future in futures]
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _ask(self, order: Order) -> Sampled:
+        try:
+            reply: Any = self.client.generate([order.prompt], generation_kwargs=order.options)
+        except Exception as error:  # the client raises nothing narrower
+            raise RunError(f"The vLLM server failed: {describe(error):.200}. See logs/vllm-*.log.") from error
+        logprobs = [math.nan if value is None else value for value, *_ in reply["logprobs"][0]]
+        return Sampled(reply["completion_ids"][0], logprobs)
+
+    def close(self) -> None:
+        if self.process:
+            self.process.stop()

@@ -1,0 +1,65 @@
+"""Stock TRL's side of step_speed.py. It prints a list with the times of each step, under our names."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import datasets
+import peft
+import torch
+import transformers
+import trl
+
+from algorithms.training.metrics import Stopwatch
+from benchmarks.varied import varied_reward
+from benchmarks.workload import SMOL
+
+
+class Timed(trl.GRPOTrainer):
+    watch: Stopwatch
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        with self.watch.phase("generate"):
+            return super()._generate(*args, **kwargs)
+
+    def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
+        with self.watch.phase("forward" if torch.is_grad_enabled() else "reference"):
+            return super()._get_per_token_logps_and_entropies(*args, **kwargs)
+
+
+def main(prompts: Path, options: dict[str, Any]) -> None:
+    steps: list[dict[str, float]] = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, args: Any, *_: Any, **__: Any) -> None:
+            trainer.watch = Stopwatch(args.device)
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            trainer.watch.phases.pop("time/forward")
+            step = trainer.watch.metrics()
+            steps.append(step | {"time/update": step["step_time"] - sum(trainer.watch.phases.values())})
+
+    args = trl.GRPOConfig(
+        str(prompts.parent / "trl"),
+        **options,
+        gradient_accumulation_steps=options["num_generations"] // options["per_device_train_batch_size"],
+        generation_kwargs={"min_new_tokens": options["max_completion_length"]},
+        model_init_kwargs={"dtype": torch.float32},
+        beta=0.04,
+        gradient_checkpointing=False,
+        use_cpu=not torch.cuda.is_available(),
+        bf16=False,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+    )
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+    rows = datasets.Dataset.from_list(json.loads(prompts.read_text()))
+    trainer = Timed(SMOL, varied_reward, args, train_dataset=rows, peft_config=lora, callbacks=[Clock()])
+    trainer.train()
+    print("\n" + json.dumps([logged | step for logged, step in zip(trainer.state.log_history, steps, strict=False)]))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), json.loads(sys.argv[2]))

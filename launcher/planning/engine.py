@@ -1,0 +1,44 @@
+"""Choose the rollout engine."""
+
+import importlib.util
+
+from algorithms.config.helpers import helpers_of
+from launcher.config.schema import RunConfig
+from launcher.planning.architecture import Architecture
+from launcher.planning.placement import Placement
+from rewards.rubric import signals_of
+from rewards.support.errors import InputError
+
+
+def has_vllm() -> bool:
+    return importlib.util.find_spec("vllm") is not None
+
+
+def reason_against_vllm(config: RunConfig, model: Architecture, placement: Placement) -> str | None:
+    """None if vLLM is to generate."""
+    asked = config.rollout.engine == "vllm" or config.rollout.vllm.server_gpus > 0
+    if obstacle := _obstacle(config, model):
+        if asked:
+            raise InputError(
+                f"vLLM cannot be used here, because {obstacle}. Leave the rollout.engine and rollout.vllm settings out."
+            )
+        return obstacle
+    if asked:
+        return None
+    if config.rollout.engine == "builtin":
+        return "rollout.engine says so"
+    return "this run is on CPUs" if not placement.on_gpu else None if has_vllm() else "vLLM is not installed"
+
+
+def _obstacle(config: RunConfig, model: Architecture) -> str | None:
+    components = config.eval.scoring(config.reward).all_components().values()
+    obstacles = {
+        "stock TRL trains": config.algo.runs_stock_trl,
+        "a completion calls tools": config.rollout.tools.use,
+        "the reconstructor writes too": "reconstructor" in helpers_of(config),
+        "a reward reads signals from inside the policy": any(map(signals_of, components)),
+        "the base is in 8 bits": config.model.quantization == "8bit",
+        "sending it a mixture of experts is untested": model.active_experts,
+        "nothing is sampled": not components,
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)

@@ -1,0 +1,119 @@
+"""TRL's real bridge and client, over a stand-in for vLLM. The last test takes the real one, where it is installed."""
+
+import importlib.util
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+from trl.generation import vllm_client, vllm_generation
+
+from algorithms.control import Stopped
+from algorithms.rollout.vllm import colocated, server
+from launcher.planning import planner
+from rewards.support.errors import RunError
+from tests.algorithms import vllm_stand_in
+from tests.algorithms.vllm_stand_in import LLM
+from tests.support import StopAfter, column, outcome_of, rows
+from tests.tiny import TOKENS, save_tiny_model, tiny_network
+
+VLLM = ["rollout.engine=vllm", "train.max_steps=3", "train.learning_rate=0.02"]
+GAP = "sampling/sampling_logp_difference/max"
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    for module in (vllm_generation, vllm_client):
+        monkeypatch.setattr(module, "is_vllm_available", lambda **_: True)
+    monkeypatch.setattr(vllm_generation, "LLM", LLM, raising=False)
+    parameters = SimpleNamespace(SamplingParams=dict, RequestOutputKind=SimpleNamespace(FINAL_ONLY=2))
+    monkeypatch.setitem(sys.modules, "vllm.sampling_params", parameters)
+    with mock.patch.dict("os.environ"):
+        yield
+
+
+@pytest.fixture
+def as_server(stand_in, monkeypatch, tmp_path_factory):
+    """Weights travel by NCCL, so on a CPU those two calls are only checked against their signatures."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("server"))
+    place, command = planner.place, server.command
+    monkeypatch.setattr(planner, "place", lambda hardware, _: place(hardware))
+    monkeypatch.setattr(server, "command", lambda *given: [sys.executable, vllm_stand_in.__file__, *command(*given)])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
+    calls = dict.fromkeys(["init_communicator", "update_named_params"], mock.DEFAULT)
+    with mock.patch.multiple(vllm_client.VLLMClient, autospec=True, **calls) as mocks:
+        yield mocks
+
+
+@pytest.mark.parametrize(
+    "settings", ["model.lora.r=4 rollout.top_k=3", "rollout.temperature=0.7", "algo=ppo rollout.top_k=3"]
+)
+def test_it_samples_from_each_steps_weights_and_top_k_is_no_mismatch(train, stand_in, tiny_model, settings):
+    run = train(*VLLM, *settings.split())
+    assert len(column(run, GAP)) == 3 and max(column(run, GAP)) < 1e-4
+    assert len({row["completion"] for row in rows(run / "completions.jsonl")[:4]}) > 1
+    assert (LLM.latest.options["dtype"], LLM.latest.options["tokenizer"]) == ("float32", str(tiny_model))
+
+
+def test_a_mismatch_weights_each_token_up_to_the_cap(train, stand_in, monkeypatch, reward_file):
+    first = [
+        "train.max_steps=1",
+        "rollout.max_completion_length=1",
+        reward_file("return list(range(len(completions)))"),
+    ]
+    monkeypatch.setattr(LLM, "skew", 3.0)
+    capped, whole = (train(*VLLM, *first, f"algo.vllm_importance_sampling_clip_max={cap}") for cap in (1, 99))
+    assert (
+        column(capped, "sampling/importance_sampling_ratio/max")
+        == [1]
+        < column(whole, "sampling/importance_sampling_ratio/max")
+    )
+    prompts = {row["source"]: row["prompt_ids"] for row in rows(whole / "examples")}
+    network, loss = tiny_network(), 0.0
+    for row in rows(whole / "completions.jsonl"):
+        logits = network(torch.tensor([prompts[row["source"]]])).logits[0, -1].detach()
+        token = TOKENS.index(row["completion"] or ("<unk>" if row["truncated"] else "<end>"))
+        loss -= row["advantage"] * float(logits.softmax(0)[token] / (3 * logits).softmax(0)[token]) / 12
+    assert column(whole, "loss") == pytest.approx([loss], abs=1e-4)
+
+
+def test_a_stopped_run_resumes_to_the_same_result_and_sleeping_changes_nothing(train, stand_in, monkeypatch):
+    whole = train(*VLLM, "rollout.stop=[b]")
+    assert all("b" not in row["completion"][:-1] for row in rows(whole / "completions.jsonl"))
+    start = colocated.Colocated.__init__
+    monkeypatch.setattr(
+        colocated.Colocated, "__init__", lambda self, job, *more: start(self, replace(job, on_gpu=True), *more)
+    )
+    with pytest.raises(Stopped):
+        train(*VLLM, "rollout.stop=[b]", name="cut", control=StopAfter(40))
+    assert outcome_of(train(*VLLM, "rollout.stop=[b]", name="cut")) == outcome_of(whole) and not LLM.latest.awake
+
+
+def test_the_job_starts_a_server_on_its_own_gpus_sends_it_weights_and_stops_it(train, as_server):
+    run = train(*VLLM, "rollout.vllm.server_gpus=2", "model.lora.r=2", "train.eval_steps=0")
+    started = json.loads(Path("server.json").read_text())
+    assert started["flags"]["--host"] == "127.0.0.1" and started["environment"]["CUDA_VISIBLE_DEVICES"] == "6,7"
+    assert not psutil.pid_exists(started["pid"])
+    assert as_server["update_named_params"].call_count == 3
+    client, metadata, _ = as_server["update_named_params"].call_args.args
+    assert client.group_port not in (51216, client.server_port) and not any("lora" in name for name, *_ in metadata)
+    assert len({row["completion"] for row in rows(run / "completions.jsonl")}) > 30 and all(column(run, GAP))
+
+
+def test_a_server_that_dies_while_starting_fails_the_run_at_once(train, as_server, monkeypatch):
+    monkeypatch.setattr(server, "command", lambda *_: ["false"])
+    with pytest.raises(RunError, match=r"exited with code 1 while starting. See .*vllm-0.log"):
+        train(*VLLM, "rollout.vllm.server_gpus=1")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
+def test_the_real_vllm_follows_the_policy(project, tmp_path):
+    model = save_tiny_model(tmp_path / "model", hidden_size=256, initializer_range=0.05)  # heads of 64, as it needs
+    eager = ["rollout.vllm.enforce_eager=true", "rollout.top_k=5", "model.lora.r=4", "train.learning_rate=0.003"]
+    project.launch(*VLLM[:2], *eager, f"model.path={model}")
+    assert max(column(project.run, "sampling/sampling_logp_difference/mean")) < 0.02
