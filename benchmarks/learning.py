@@ -92,7 +92,7 @@ def measure(case: str, overrides: list[str]) -> None:
         series = [[entry[name] for entry in log if name in entry] for log in logs]
         count = 1 if name.startswith("eval_") else 5
         ends = ([statistics.fmean(values[part]) for values in series] for part in (slice(count), slice(-count, None)))
-        print(f"  {name:<24}" + " -> ".join(map(mean_and_spread, ends)))
+        print(f"  {name:<28}" + " -> ".join(map(mean_and_spread, ends)))
     if "return_variance" in logs[0][-1]:
         ends = ([pooled_explained_variance(log[part]) for log in logs] for part in (slice(1, 6), slice(-5, None)))
         print(f"  {'the same, pooled':<24}" + " -> ".join(map(mean_and_spread, ends)))

@@ -1,6 +1,9 @@
 import json
 import os
 import random
+import socket
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -23,10 +26,28 @@ def private_cache():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick_start(tmp_path_factory):
-    os.environ["RL_LAUNCH_TEST_SCANS"] = str(tmp_path_factory.mktemp("scans"))
-    folders = [str(Path(__file__).with_name("quick_start")), os.environ.get("PYTHONPATH")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+def quick_start():
+    """Ranks are forks of a process that has imported the libraries. See quick_start/sitecustomize.py."""
+    from launcher.execution.environment import QUIET_AND_QUICK
+
+    here = Path(__file__).with_name("quick_start")
+    environment = os.environ | QUIET_AND_QUICK | {"DS_ACCELERATOR": "cpu", "TRANSFORMERS_VERBOSITY": "error"}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        socket.create_server(f"{folder}/s", family=socket.AF_UNIX) as listener,
+    ):
+        command = [sys.executable, "-P", here / "warm_ranks.py", str(listener.fileno())]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=[listener.fileno()]):
+            listener.close()
+            os.environ["RL_LAUNCH_TEST_WARM"] = f"{folder}/s"
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(here), os.environ.get("PYTHONPATH")]))
+            yield
+
+
+@pytest.fixture
+def cold_ranks(monkeypatch):
+    """For tests of how a rank starts, and those that need a GPU."""
+    monkeypatch.delenv("RL_LAUNCH_TEST_WARM")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,7 +17,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from algorithms.models.device import attends_with_grouped_heads, fused_attention_only
+from algorithms.models.device import attends_with_grouped_heads, fused_attention_only, prefers_stacked_queries
 
 NAME = "shared_prefix"
 
@@ -52,6 +52,11 @@ class PackedGroups:
 def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """The queries are the last of the keys' tokens. `is_causal=True` would take them for the first."""
     repeats = query.size(1) // key.size(1)
+    if repeats > 1 and prefers_stacked_queries(query, key):
+        mask = query.new_full((query.size(2), key.size(2)), -torch.inf).triu(key.size(2) - query.size(2) + 1)
+        stacked = query.reshape(1, key.size(1), -1, query.size(3))  # the heads that share keys, one below the other
+        found = scaled_dot_product_attention(stacked, key, value, mask.repeat(repeats, 1), scale=scale)
+        return found.reshape(*query.shape[:3], -1).transpose(1, 2)
     if repeats > 1 and not attends_with_grouped_heads(query):
         key, value, repeats = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1), 1
     mask = causal_lower_right(query.size(2), key.size(2))

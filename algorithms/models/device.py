@@ -30,6 +30,11 @@ def attends_with_grouped_heads(query: Tensor) -> bool:
     return query.dtype != torch.float32 and query.size(-1) <= 128 and torch.cuda.get_device_capability()[0] >= 8
 
 
+def prefers_stacked_queries(query: Tensor, key: Tensor) -> bool:
+    """The CPU's kernel works in larger blocks when it is given more queries, and a short completion has few."""
+    return query.is_cpu and query.size(2) < min(key.size(2), 256)
+
+
 def float_scores(query: Tensor, key: Tensor) -> Tensor:
     """query [n, q, d] times key [n, k, d], in float32: rounding attention scores to bfloat16 distorts the softmax."""
     if query.is_cuda and query.dtype != torch.float32:

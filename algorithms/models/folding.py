@@ -1,10 +1,12 @@
-"""Generate with a copy of the weights that has the adapters folded in: one product for each layer instead of three.
+"""Make adapters cost less.
 
-The weights themselves are left alone, since merging and unmerging in place drifts. Only float32 is folded. bfloat16
-would round away the small changes that RL makes, and the model that samples would no longer be the policy.
+Generation uses a copy of the weights with the adapters folded in: one product for each layer instead of three. The
+weights themselves are left alone, since merging and unmerging in place drifts. Only float32 is folded. bfloat16 would
+round away the small changes that RL makes, and the model that samples would no longer be the policy.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +27,24 @@ def folded(model: nn.Module, rows: int) -> Iterator[None]:
             is_plain = type(base) in (nn.Linear, Conv1D) and base.weight.dtype == torch.float32
             if is_plain and (weight := _weight_of(layer, base)) is not None:
                 stack.enter_context(_replacing_forward(layer, product_for_decoding(weight, base.bias, rows)))
-        yield
+        with torch.inference_mode():
+            yield
+
+
+def add_adapters_in_the_product(model: nn.Module) -> None:
+    """For training. PEFT scales an adapter's output and then adds it, which writes two more tensors of full width."""
+    for layer in model.modules():
+        if type(layer) is lora.Linear and not layer.lora_variant:
+            layer.forward = functools.partial(_adapted_linear, layer)
+
+
+def _adapted_linear(layer: Any, inputs: Tensor) -> Tensor:
+    result: Tensor = layer.base_layer(inputs)
+    if layer.disable_adapters:
+        return result
+    down, up = (factor["default"].weight.to(result.dtype) for factor in (layer.lora_A, layer.lora_B))
+    thin = nn.functional.linear(inputs.flatten(0, -2), down) * layer.scaling["default"]
+    return torch.addmm(result.flatten(0, -2), thin, up.T).view_as(result)
 
 
 def _outermost_linear_layers(module: nn.Module) -> Iterator[nn.Module]:

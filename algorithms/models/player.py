@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from algorithms.config.job import ModelFiles, Recipe
 from algorithms.models.device import use_fastest_products
 from algorithms.models.experts import run_experts_directly
+from algorithms.models.folding import add_adapters_in_the_product
 from algorithms.models.loading import load_tokenizer, load_trainable_model, stop_token_ids
 from algorithms.models.policy import Policy
 from algorithms.models.probe import choose_attention
@@ -38,6 +39,7 @@ class Player:
 
     def speed_up(self, policy: Policy) -> None:
         use_fastest_products(policy.model)
+        add_adapters_in_the_product(policy.model)
         run_experts_directly(policy.model)
         choose_attention(policy, list(self.trial_ids), self.max_length, try_sharing=self.recipe.model.shared_prefix)
 

@@ -37,6 +37,7 @@ class DecodeCache:
             self.shared[layer] = [pad_sequence(list(x), True).transpose(1, 2).contiguous() for x in (keys, values)]
         longest = next(iter(self.shared.values()))[0].size(2)
         self.padding = torch.arange(longest, device=prefix_lengths.device) >= prefix_lengths[:, None]
+        self.is_padded = bool(self.padding.any())
         self._seat(prompt_of_row)
 
     def _seat(self, prompt_of_row: list[int]) -> None:
@@ -49,6 +50,9 @@ class DecodeCache:
             taken[prompt] += 1
         self.seats = max(taken)
         self.grid = tuple(torch.tensor(index, device=self.padding.device) for index in (prompt_of_row, seats))
+        # Until rows finish they usually fill the grid in order, and then need no moving.
+        self.is_full = prompt_of_row == [prompt for prompt in range(len(taken)) for _ in range(self.seats)]
+        self.unseen = self.padding[self.grid[0], None, None] if self.is_padded else None
 
     def keep(self, rows: list[int]) -> None:
         """Drop every other row, so that finished completions cost nothing more."""
@@ -65,7 +69,8 @@ class DecodeCache:
         query = query.reshape(rows, kv_heads, -1, query.size(-1))  # the heads that share a key head, side by side
 
         to_prompt = self._by_row(float_scores(self._by_prompt(query), shared_keys), kv_heads)
-        to_prompt.masked_fill_(self.padding[self.grid[0], None, None], -torch.inf)
+        if self.unseen is not None:
+            to_prompt.masked_fill_(self.unseen, -torch.inf)
         to_own = float_scores(query.flatten(0, 1), own_keys).unflatten(0, (rows, kv_heads))
         weights = (torch.cat([to_prompt, to_own], dim=-1) * scale).softmax(-1).to(value.dtype)
         on_prompt, on_own = weights.split([to_prompt.size(-1), to_own.size(-1)], dim=-1)
@@ -85,10 +90,19 @@ class DecodeCache:
 
     def _by_prompt(self, x: Tensor) -> Tensor:
         """[rows, kv_heads, repeats, n] to [prompts * kv_heads, seats * repeats, n]."""
+        if self.is_full:
+            return (
+                x.view(len(self.padding), self.seats, *x.shape[1:])
+                .transpose(1, 2)
+                .reshape(len(self.padding) * x.size(1), self.seats * x.size(2), x.size(3))
+            )
         seated = x.new_zeros(len(self.padding), x.size(1), self.seats, *x.shape[2:])
         seated[self.grid[0], :, self.grid[1]] = x
         return seated.flatten(2, 3).flatten(0, 1)
 
     def _by_row(self, x: Tensor, kv_heads: int) -> Tensor:
         """The way back."""
+        if self.is_full:
+            seated = x.view(len(self.padding), kv_heads, self.seats, x.size(1) // self.seats, x.size(2))
+            return seated.transpose(1, 2).flatten(0, 1)
         return x.unflatten(1, (self.seats, -1)).unflatten(0, (-1, kv_heads))[self.grid[0], :, self.grid[1]]

@@ -11,7 +11,10 @@ from algorithms.rollout.sampling import Request
 from tests.support import assert_close, history, launch, merged, outcome_of
 from tests.tiny import ARCHITECTURES, tiny_network
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.usefixtures("cold_ranks"),
+]
 
 GPU = ["hardware.processes=null", "hardware.gpus_per_node=1"]
 

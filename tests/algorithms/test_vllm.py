@@ -112,7 +112,7 @@ def test_a_server_that_dies_while_starting_fails_the_run_at_once(train, as_serve
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
-def test_the_real_vllm_follows_the_policy(project, tmp_path):
+def test_the_real_vllm_follows_the_policy(project, tmp_path, cold_ranks):
     model = save_tiny_model(tmp_path / "model", hidden_size=256, initializer_range=0.05)  # heads of 64, as it needs
     eager = ["rollout.vllm.enforce_eager=true", "rollout.top_k=5", "model.lora.r=4", "train.learning_rate=0.003"]
     project.launch(*VLLM[:2], *eager, f"model.path={model}")

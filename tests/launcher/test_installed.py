@@ -17,7 +17,7 @@ def call(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_trains_in_a_folder_full_of_names_like_ours(tmp_path, inputs, source):
+def test_it_trains_in_a_folder_full_of_names_like_ours(tmp_path, inputs, source, cold_ranks):
     copy, site, work = tmp_path / "copy", tmp_path / "site", tmp_path / "work"
     for name in ("algorithms", "conf", "launcher", "rewards"):
         shutil.copytree(REPOSITORY / name, copy / name)

@@ -1,43 +1,45 @@
-"""On the path of every process that the tests start.
+"""On the path of every process that the tests start. A rank hands its work to a fork of warm_ranks.py.
 
-Each import of transformers reads three thousand source files to list their names. That is a quarter of a tiny run's
-time, and the suite starts over a hundred ranks. Here the first process lists them for all.
+Importing torch, transformers and DeepSpeed is most of a tiny run's time, and the suite starts over a hundred ranks.
+The process that was started stays, as a stand-in: it passes signals on, and ends in the same way as the fork.
 """
 
-import hashlib
+import contextlib
+import json
 import os
-import pickle
+import signal
+import socket
 import sys
-from importlib.machinery import PathFinder
-from pathlib import Path
+
+RANKS = {"launcher.execution.worker", "submitit.core._submit"}
+PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 
 
-def remembering(define):
-    def define_once(module_path, prefix=None):
-        name = hashlib.sha256(f"{module_path} {prefix}".encode()).hexdigest()
-        file = Path(os.environ["RL_LAUNCH_TEST_SCANS"], name)
-        if not file.exists():
-            scratch = file.with_suffix(f".{os.getpid()}")
-            scratch.write_bytes(pickle.dumps(define(module_path, prefix)))
-            scratch.replace(file)
-        return pickle.loads(file.read_bytes())
+def hand_over(address):
+    signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+    line = socket.socket(socket.AF_UNIX)
+    line.connect(address)
+    socket.send_fds(line, [b"."], [0, 1, 2])
+    words = sys.orig_argv[sys.orig_argv.index("-m") + 1 :]
+    order = {"words": words, "path": sys.path, "environment": dict(os.environ), "cwd": os.getcwd(), "pid": os.getpid()}  # noqa: PTH109
+    line.sendall(json.dumps(order).encode() + b"\n")
+    replies = line.makefile()
+    fork = int(replies.readline())
 
-    return define_once
+    def pass_on(number, _):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(fork, number)
 
-
-class Finder:
-    def find_spec(self, name, path=None, target=None):
-        if name != "transformers.utils.import_utils":
-            return None
-        spec = PathFinder.find_spec(name, path)
-        run = spec.loader.exec_module
-
-        def run_and_wrap(module):
-            run(module)
-            module.define_import_structure = remembering(module.define_import_structure)
-
-        spec.loader.exec_module = run_and_wrap
-        return spec
+    for number in PASSED_ON:
+        signal.signal(number, pass_on)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
+    code = int(replies.readline() or 1)
+    if code < 0:
+        with contextlib.suppress(OSError):
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    os._exit(code)
 
 
-sys.meta_path.insert(0, Finder())
+if os.environ.get("RL_LAUNCH_TEST_WARM") and RANKS.intersection(sys.orig_argv):
+    hand_over(os.environ["RL_LAUNCH_TEST_WARM"])

@@ -1,0 +1,64 @@
+"""Import the libraries once, and fork for each rank that asks. Our own code is still imported from its snapshot."""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import runpy
+import select
+import signal
+import socket
+import sys
+
+import psutil
+
+LIBRARIES = "transformers.modeling_utils transformers.models.llama.modeling_llama transformers.generation peft"
+LIBRARIES += " trl.kernels trl.trainer.utils deepspeed scipy.special submitit bitsandbytes"
+
+
+def become_the_rank(order, streams):
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+    os.chdir(order["cwd"])
+    os.environ.clear()
+    os.environ.update(order["environment"])
+    sys.path[:], sys.argv = order["path"], order["words"]
+    os.getppid = psutil.Process(order["pid"]).ppid
+    gc.enable()
+    runpy.run_module(order["words"][0], run_name="__main__", alter_sys=True)
+
+
+def supervise(line):
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _, streams, *_ = socket.recv_fds(line, 1, 3)
+    order = json.loads(line.makefile().readline())
+    if not (rank := os.fork()):
+        line.close()
+        become_the_rank(order, streams)
+        sys.exit()
+    line.sendall(b"%d\n" % rank)
+    while not (ended := os.waitpid(rank, os.WNOHANG))[0]:
+        if select.select([line], [], [], 0.02)[0]:  # its stand-in was killed
+            os.kill(rank, signal.SIGKILL)
+    with contextlib.suppress(OSError):
+        line.sendall(b"%d\n" % os.waitstatus_to_exitcode(ended[1]))
+    os._exit(0)
+
+
+def serve(listener):
+    gc.disable()
+    for name in LIBRARIES.split():
+        importlib.import_module(name)
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:  # which closes when the tests end
+        line, _ = listener.accept()
+        if not os.fork():
+            listener.close()
+            supervise(line)
+        line.close()
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])))
