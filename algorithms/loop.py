@@ -5,7 +5,6 @@ import functools
 from algorithms.algorithm import Algorithm
 from algorithms.config.job import Job
 from algorithms.control import Control, Stopped
-from algorithms.data.order import prompts_of_step
 from algorithms.evaluation.guard import Degraded
 from algorithms.schedule import learning_rates
 from algorithms.training.ranks import Ranks
@@ -27,8 +26,7 @@ def train(algorithm: Algorithm, job: Job, ranks: Ranks, control: Control) -> Non
             session.evaluate_if_due()
             for step in range(session.step, job.sizes.max_steps):
                 watch = session.begin_step()
-                chosen = prompts_of_step(recipe.seed, step, recipe.train.prompts_per_step, len(session.data.train))
-                prompts = [session.data.train[index] for index in chosen]
+                prompts = session.prompts_of(step)
 
                 samples = session.collector.sample(prompts, group_size, (recipe.seed, step), session.state, watch)
                 session.check_grader(samples)

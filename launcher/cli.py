@@ -4,6 +4,7 @@ import argparse
 import errno
 import importlib
 import io
+import keyword
 import os
 import sys
 from typing import Any, NoReturn
@@ -20,6 +21,7 @@ COMMANDS = {
     "eval": ("[RUN] [OVERRIDES]", "Evaluate a run's model, or a base model, here or as a job."),
     "export": ("RUN", "Write a run's model as plain safetensors, with a model card."),
     "sync": ("RUN...", "Upload what W&B logged offline."),
+    "import": ("FILE", "Turn a TRL recipe, a W&B config or Ray's params.json into an experiment."),
     "score": ("[OVERRIDES]", "Score a dataset's completion column without training."),
 }
 # By flags: the commands that take the option ("" is launch itself), and argparse's settings. Help alone is a switch.
@@ -28,7 +30,7 @@ OPTIONS: dict[tuple[str, ...], tuple[tuple[str, ...], dict[str, Any]]] = {
     ("--wait",): (("", "resume", "eval"), {"help": "wait for submitted jobs, and exit with their result"}),
     ("--fresh",): (("", "eval"), {"help": "start a new run even if this one exists; the old one is kept"}),
     ("--new-code",): (("", "resume"), {"help": "resume with today's code instead of the run's snapshot"}),
-    ("--json",): (("plan", "status", "score", "eval"), {"help": "print strict JSON and nothing else"}),
+    ("--json",): (("plan", "status", "score", "eval", "import"), {"help": "print strict JSON and nothing else"}),
     ("--watch",): (("status",), {"help": "refresh until no run is queued or running"}),
     ("-f", "--follow"): (("logs",), {"help": "keep printing until the run ends"}),
     ("--rank",): (("logs",), {"help": "whose log (default 0)", "type": int, "default": 0}),
@@ -42,7 +44,10 @@ OPTIONS: dict[tuple[str, ...], tuple[tuple[str, ...], dict[str, Any]]] = {
         ("export",),
         {"help": "of merged weights (default float32, which loses nothing)", "choices": ["float32", "bfloat16"]},
     ),
-    ("-o", "--output"): (("export",), {"help": "where to (default: exports/ in the run's folder)", "metavar": "DIR"}),
+    ("-o", "--output"): (("export", "import"), {"help": "where to write it", "metavar": "PATH"}),
+    ("--gpus",): (("import",), {"help": "how many GPUs trained in the original run", "type": int, "metavar": "N"}),
+    ("--trl",): (("import",), {"help": "the TRL version that it was written for", "metavar": "VERSION"}),
+    ("--force",): (("import",), {"help": "replace the output if it exists"}),
     ("--push",): (("export",), {"help": "also upload it to this Hub repository", "metavar": "USER/NAME"}),
     ("-c", "--cfg"): (("",), {"help": "print the composed config and exit", "choices": ["job", "hydra", "all"]}),
     ("--resolve",): (("",), {"help": "with --cfg: resolve interpolations"}),
@@ -91,7 +96,7 @@ def run_command(argv: list[str]) -> int:
     args = build_parser(command).parse_intermixed_args(argv)
     if not command:
         command = "describe" if args.help or args.version or args.cfg else "launch"
-    code: int = importlib.import_module(f"launcher.commands.{command}").main(args)
+    code: int = importlib.import_module(f"launcher.commands.{command}{'_' * keyword.iskeyword(command)}").main(args)
     return code
 
 

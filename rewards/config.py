@@ -1,21 +1,27 @@
 """The `reward` settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Le
 
+from rewards.catalogue import NAMED
+from rewards.support.errors import InputError, suggest
 from rewards.support.plugins import short_name
+
+DATASET_COLUMN = "dataset_name"  # in a mixture, says which part a row is of
 
 
 @dataclass
 class Component:
-    _target_: str = "???"
-    """A function with TRL's reward signature, or a class of such callables: an import path or file.py:name."""
+    _target_: str = ""
+    """A function with TRL's signature, or a class of such: an import path or file.py:name. Empty: by its name."""
     weight: float = 1.0
     """Its factor in the sum."""
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for the function, or for the class's constructor."""
+    datasets: list[str] = field(default_factory=list)
+    """The parts of a mixture that it scores. Empty: all."""
 
 
 @dataclass
@@ -97,11 +103,13 @@ class ExpertCacheConfig:
 @dataclass
 class RewardConfig:
     components: dict[str, Component] = field(default_factory=dict)
-    """The reward is the weighted sum of these. Each is logged under its name."""
+    """The reward is the weighted sum of these. Add one by name, as +reward.components.format.weight=0.5."""
     function: str | None = None
-    """Your own reward, as file.py:name or an import path. It joins the components with weight 1."""
+    """Your own reward, as file.py:name or an import path. It joins the components under its name."""
     max_error_rate: Annotated[float, Ge(0), Le(1)] = 0.1
     """The run stops when a component has crashed on more than this share of all completions so far."""
+    timeout_seconds: Annotated[float, Gt(0)] = 600.0
+    """One call of a function of your own that takes longer is interrupted, and counts as a crash."""
     sql: SqlConfig = field(default_factory=SqlConfig)
     math: MathConfig = field(default_factory=MathConfig)
     model: RewardModelConfig = field(default_factory=RewardModelConfig)
@@ -109,5 +117,20 @@ class RewardConfig:
     expert_cache: ExpertCacheConfig = field(default_factory=ExpertCacheConfig)
 
     def all_components(self) -> dict[str, Component]:
-        own = {short_name(self.function): Component(self.function)} if self.function else {}
-        return self.components | own
+        """Each with its target."""
+        components = dict(self.components)
+        if self.function:
+            name = short_name(self.function)
+            target = "" if self.function in NAMED else self.function
+            components[name] = replace(components.get(name, Component()), _target_=target)
+        return {name: part if part._target_ else _named(name, part) for name, part in components.items()}
+
+
+def _named(name: str, component: Component) -> Component:
+    if name not in NAMED:
+        raise InputError(
+            f"The reward {name} is not built in. {suggest(name, NAMED)} For your own, set "
+            f"reward.function=file.py:{name} or +reward.components.{name}._target_=file.py:{name}."
+        )
+    target, args = NAMED[name]
+    return replace(component, _target_=target, args=args | component.args)

@@ -4,19 +4,19 @@ A completion ends in one of three ways, which must not be confused:
 
 - scored: a number, and a low one for a wrong answer;
 - unscorable: every component returned None, because the example allows no verdict;
-- broken: a component raised or returned NaN. That says nothing about the answer, so it gets no reward, not zero.
+- broken: a component raised, hung or returned NaN. That says nothing about the answer, so it gets no reward, not zero.
 
 A component may also have these attributes:
 
 - `needs`: the names of models. It is handed a callable under each of these keywords.
 - `signals`: the names of what it reads from inside the policy. Each is a keyword too, with a value per completion.
-- `section`: the part of the reward's settings that its constructor takes first.
+- `section`: the part of the reward's settings that its constructor takes first. Empty for all of them.
 - `variants(prompt)`: the forms in which each prompt is to be asked.
 """
 
-import asyncio
 import functools
 import inspect
+import itertools
 import math
 import statistics
 from collections import defaultdict
@@ -24,7 +24,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from rewards.config import Component, RewardConfig
+from rewards.calling import TookTooLong, call
+from rewards.config import DATASET_COLUMN, Component, RewardConfig
 from rewards.support import plugins
 from rewards.support.errors import InputError, describe
 
@@ -68,7 +69,11 @@ class Score:
     reward: float | None = None
     parts: dict[str, float | None] = field(default_factory=dict)  # by component, before weighting
     metrics: dict[str, Any] = field(default_factory=dict)  # what components passed to log_extra and log_metric
-    error: str | None = None
+    errors: dict[str, str] = field(default_factory=dict)  # by component
+
+    @property
+    def error(self) -> str | None:
+        return next((f"reward {name} {what}" for name, what in self.errors.items()), None)
 
     @property
     def public_metrics(self) -> dict[str, Any]:
@@ -79,16 +84,22 @@ class Score:
 class Rubric:
     def __init__(self, config: RewardConfig, helpers: Mapping[str, Any] | None = None) -> None:
         """Without `helpers`, components that need one, or the policy, are left out, and listed in `deferred`."""
-        self.weights: dict[str, float] = {}
+        self.components: dict[str, Component] = {}
+        self.timeout_seconds = config.timeout_seconds
         self.functions: dict[str, Callable[..., Any]] = {}
         self.deferred: list[str] = []
         self.signals: set[str] = set()
         self._add(config, helpers)
 
+    @property
+    def weights(self) -> dict[str, float]:
+        return {name: component.weight for name, component in self.components.items()}
+
     def extended(self, config: RewardConfig, helpers: Mapping[str, Any]) -> "Rubric":
         """With this config's further components. Those in common are not built again: one may hold a model."""
-        other = Rubric(RewardConfig())
-        other.weights, other.functions, other.signals = dict(self.weights), dict(self.functions), set(self.signals)
+        other = Rubric(RewardConfig(timeout_seconds=self.timeout_seconds))
+        other.components, other.functions = dict(self.components), dict(self.functions)
+        other.signals = set(self.signals)
         other._add(config, helpers)
         return other
 
@@ -97,7 +108,7 @@ class Rubric:
             if name in self.functions:
                 continue
             function, needs = _build(name, component, config), needs_of(component)
-            self.weights[name] = component.weight
+            self.components[name] = component
             self.signals.update(signals_of(component))
             if (needs or signals_of(component)) and helpers is None:
                 self.deferred.append(name)
@@ -108,27 +119,43 @@ class Rubric:
         scores = [Score() for _ in answers]
         if not answers:
             return scores
-        arguments = _trl_arguments(answers) | {"trainer_state": trainer_state}
-        for name, function in self.functions.items():
-            try:
-                values = _call(function, arguments, scores)
-            except Exception as error:
-                for score in scores:
-                    score.parts[name], score.error = None, f"reward {name} raised {describe(error)}"
-                continue
-            for score, value in zip(scores, values, strict=True):
-                if value is not None and not math.isfinite(value):
-                    value, score.error = None, f"reward {name} returned {value}"
-                score.parts[name] = value
+        for name in self.functions:
+            rows = [(a, s) for a, s in zip(answers, scores, strict=True) if self._applies(name, a)]
+            if rows and (error := self._apply(name, rows, trainer_state)):
+                groups = [list(group) for _, group in itertools.groupby(rows, key=lambda row: row[0].prompt)]
+                # Once more for each prompt alone, so that one bad row does not cost the others their reward.
+                for group in groups if len(groups) > 1 and not isinstance(error, TookTooLong) else ():
+                    self._apply(name, group, trainer_state)
+        weights = self.weights
         for score in scores:
-            terms = [
-                self.weights[name] * part
-                for name, part in score.parts.items()
-                if part is not None and self.weights[name]
-            ]
+            terms = [weights[name] * part for name, part in score.parts.items() if part is not None and weights[name]]
             if terms and score.error is None:
                 score.reward = math.fsum(terms)
         return scores
+
+    def _applies(self, name: str, answer: Answer) -> bool:
+        datasets = self.components[name].datasets
+        return not datasets or answer.columns.get(DATASET_COLUMN) in datasets
+
+    def _apply(self, name: str, rows: list[tuple[Answer, Score]], trainer_state: Any) -> BaseException | None:
+        """Fill in one component's part of each score. Returns what it raised."""
+        answers, scores = [answer for answer, _ in rows], [score for _, score in rows]
+        is_ours = self.components[name]._target_.startswith("rewards.")  # those have limits of their own
+        arguments = _trl_arguments(answers) | {"trainer_state": trainer_state}
+        try:
+            values = _values(self.functions[name], arguments, scores, None if is_ours else self.timeout_seconds)
+        except (Exception, TookTooLong) as error:
+            late = f"took over reward.timeout_seconds={self.timeout_seconds:g}"
+            for score in scores:
+                score.parts[name] = None
+                score.errors[name] = late if isinstance(error, TookTooLong) else f"raised {describe(error)}"
+            return error
+        for score, value in zip(scores, values, strict=True):
+            score.errors.pop(name, None)
+            if value is not None and not math.isfinite(value):
+                value, score.errors[name] = None, f"returned {value}"
+            score.parts[name] = value
+        return None
 
 
 def needs_of(component: Component) -> tuple[str, ...]:
@@ -161,7 +188,7 @@ def _build(name: str, component: Component, config: RewardConfig) -> Any:
     try:
         if not inspect.isclass(target):
             return functools.partial(target, **component.args)
-        section = [getattr(config, target.section)] if hasattr(target, "section") else []
+        section = [getattr(config, target.section, config)] if hasattr(target, "section") else []
         return target(*section, **component.args)
     except Exception as error:
         raise InputError(f"Reward {name} cannot be built from {component._target_}: {describe(error)}") from error
@@ -181,7 +208,9 @@ def _trl_arguments(answers: Sequence[Answer]) -> dict[str, Any]:
     }
 
 
-def _call(function: Callable[..., Any], arguments: dict[str, Any], scores: list[Score]) -> list[float | None]:
+def _values(
+    function: Callable[..., Any], arguments: dict[str, Any], scores: list[Score], seconds: float | None
+) -> list[float | None]:
     """One component's values. What it logs on the way goes into `scores`."""
     batch_metrics: dict[str, list[float]] = defaultdict(list)
 
@@ -192,10 +221,8 @@ def _call(function: Callable[..., Any], arguments: dict[str, Any], scores: list[
     def log_metric(name: str, value: float) -> None:
         batch_metrics[name].append(float(value))
 
-    result = function(**arguments, log_extra=log_extra, log_metric=log_metric)
-    if inspect.iscoroutine(result):
-        result = asyncio.run(result)
-    if not hasattr(result, "__len__") or len(result) != len(scores):
+    result = call(function, arguments | {"log_extra": log_extra, "log_metric": log_metric}, seconds)
+    if isinstance(result, str | dict) or not hasattr(result, "__len__") or len(result) != len(scores):
         raise ValueError(f"expected a list of {len(scores)} rewards, one per completion, but got {result!r:.80}")
     for name, values in batch_metrics.items():
         for score in scores:

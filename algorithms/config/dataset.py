@@ -1,9 +1,36 @@
 """The `dataset` settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 from annotated_types import Ge, Gt
+
+KINDS = {
+    "custom": "algorithms.data.task.Task",
+    "chat": "algorithms.data.chat.Chat",
+    "math": "algorithms.data.maths.Maths",
+    "sql": "algorithms.data.text_to_sql.TextToSql",
+    "summaries": "algorithms.data.summaries.Summaries",
+}
+
+
+@dataclass
+class Part:
+    """One dataset of a mixture. What it leaves at null is as in `dataset`."""
+
+    path: str = "???"
+    weight: float | None = None  # its share of the prompts, relative to the others'; null: its number of rows
+    rewards: list[str] = field(default_factory=list)  # components that score only its rows, by name or file.py:name
+    kind: str | None = None  # one of KINDS
+    subset: str | None = None
+    revision: str | None = None
+    split: str | None = None
+    limit: int | None = None
+    db_root: str | None = None
+    eval_path: str | None = None
+    system_prompt: str | None = None
+    prompt_template: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -11,11 +38,17 @@ class DatasetConfig:
     _target_: str = "???"
     """The class that turns this kind of dataset's rows into examples."""
     path: str | None = None
-    """A JSON, JSONL or Parquet file, a folder of them named by split, or a Hub name."""
+    """A CSV, TSV, JSON, JSONL or Parquet file, a folder of them named by split, a saved dataset or a Hub name."""
     subset: str | None = None
     """Which of a Hub dataset's configurations."""
+    revision: str | None = None
+    """Its branch, tag or commit."""
     split: str = "train"
     """The split to train on, if path is a folder or a Hub name."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """Your name for a column that is expected under another, as +dataset.columns.prompt=Frage."""
+    mixture: dict[str, Part] = field(default_factory=dict)
+    """Several datasets in place of path, each with a weight and rewards of its own."""
     db_root: str | None = None
     """Text-to-SQL: the folder of <db_id>/<db_id>.sqlite. null: look beside the questions."""
     limit: Annotated[int | None, Ge(1)] = None
@@ -28,6 +61,10 @@ class DatasetConfig:
     """Held-out rows from this split of eval_path, or else of path."""
     eval_size: Annotated[float, Ge(0)] = 0.1
     """Without either, hold out this share of the training rows, or this many if it is 1 or more."""
+    stratify_by: str | None = None
+    """Hold out that share of the rows with each value of this column."""
+    split_seed: Annotated[int, Ge(0)] = 0
+    """Draws those rows. It is not the run's seed, so that runs are compared on the same ones."""
     system_prompt: str | None = None
     """The system message. null: none of ours, though a chat template may add its own."""
     prompt_template: str = "{prompt}"
@@ -36,3 +73,17 @@ class DatasetConfig:
     """Without a chat template: prompt and gold completion as one text, which ends with the latter's {column}."""
     max_prompt_length: Annotated[int, Gt(0)] = 1024
     """Rows whose prompt has more tokens are dropped and counted. Only a document to summarise is cut instead."""
+
+    def parts(self) -> dict[str, "DatasetConfig"]:
+        """Each dataset of the mixture, or else this one, with no name."""
+        parts = {}
+        for name, part in self.mixture.items():
+            own = {key: value for key, value in vars(part).items() if hasattr(self, key) and value not in (None, {})}
+            own |= {"_target_": KINDS[part.kind]} if part.kind else {}
+            parts[name] = replace(self, mixture={}, **{"subset": None, "revision": None, "eval_path": None} | own)
+        return parts or {"": self}
+
+    def weighted(self, sizes: dict[str, int]) -> tuple[tuple[int, float], ...]:
+        """The size and weight of each part. Empty if every row counts the same."""
+        weights = {name: part.weight for name, part in self.mixture.items() if part.weight}
+        return tuple((size, weights[name]) for name, size in sizes.items()) if weights else ()

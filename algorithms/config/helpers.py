@@ -57,7 +57,14 @@ def reconstructor_recipe(recipe: Recipe) -> Recipe:
     """The run as the reconstructor sees it. It samples as the policy does, and if it learns, learns in the same way."""
     settings, rollout = recipe.reward.reconstruction, recipe.rollout
     learns = "reconstructor" in recipe.algo.trained_helpers
-    model = replace(recipe.model, path=settings.model or "", revision="main", tokenizer=None, tokenizer_kwargs={})
+    model = replace(
+        recipe.model,
+        path=settings.model or "",
+        revision="main",
+        tokenizer=None,
+        tokenizer_kwargs={},
+        chat_template=None,
+    )
     sampling = {name: getattr(rollout, name) for name in ("top_k", "top_p", "min_p")}
     sampling["temperature"] = settings.temperature or rollout.temperature
     return replace(

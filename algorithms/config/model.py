@@ -32,6 +32,8 @@ class ModelConfig:
     """A Hub name or folder to take the tokenizer from. null: the model's own."""
     tokenizer_kwargs: dict[str, Any] = field(default_factory=dict)
     """Options for AutoTokenizer.from_pretrained, as +model.tokenizer_kwargs.NAME=VALUE."""
+    chat_template: str | None = None
+    """A Jinja template, or a .jinja file of one. null: the tokenizer's own, if it has one."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
     dtype: Annotated[str, Literal["auto", "float32", "bfloat16"]] = "auto"

@@ -1,8 +1,6 @@
 """Examples: what a dataset becomes, and all that a job knows of it."""
 
-import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from rewards.rubric import Text
@@ -21,32 +19,5 @@ class Example:
     rejected_ids: list[int] = field(default_factory=list)
 
 
-@dataclass
-class Splits:
-    train: list[Example]
-    held_out: list[Example]
-    corpora: dict[str, list[str]] = field(default_factory=dict)  # other texts that the job needs, by their use
-
-    @property
-    def everything(self) -> list[Example]:
-        return self.train + self.held_out
-
-    def to_jsonl(self) -> str:
-        rows = [{"split": split, **vars(e)} for split in ("train", "held_out") for e in getattr(self, split)]
-        rows += [{"corpus": name, "text": text} for name, texts in self.corpora.items() for text in texts]
-        return "".join(json.dumps(row, default=str) + "\n" for row in rows)
-
-    @classmethod
-    def read(cls, file: Path) -> "Splits":
-        splits = cls([], [])
-        with file.open(encoding="utf-8") as lines:
-            for fields in map(json.loads, lines):
-                if "corpus" in fields:
-                    splits.corpora.setdefault(fields["corpus"], []).append(fields["text"])
-                else:
-                    getattr(splits, fields.pop("split")).append(Example(**fields))
-        return splits
-
-
 def as_plain_text(prompt: Text) -> str:
-    return prompt if isinstance(prompt, str) else "\n\n".join(message["content"] for message in prompt)
+    return prompt if isinstance(prompt, str) else "\n\n".join(message["content"] or "" for message in prompt)

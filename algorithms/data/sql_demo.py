@@ -3,9 +3,9 @@
 import contextlib
 import random
 import sqlite3
+from collections.abc import Iterable
 from pathlib import Path
 
-from algorithms.data.examples import Example
 from algorithms.data.sources import Row
 from algorithms.data.text_to_sql import TextToSql
 from rewards.support.files import cache_dir, digest, replacing
@@ -29,9 +29,9 @@ QUESTIONS = (
 class SqlDemo(TextToSql):
     gold_form = "{}"
 
-    def read(self, path: str | None, split: str) -> list[Example]:
+    def rows(self, path: str | None, split: str) -> Iterable[Row]:
         if path is not None or self.config.db_root:
-            return super().read(path, split)
+            return super().rows(path, split)
         questions = [
             {"db_id": "company", "question": question.format(value), "SQL": sql.format(value)}
             for question, sql, values in QUESTIONS
@@ -39,7 +39,7 @@ class SqlDemo(TextToSql):
         ]
         random.Random(0).shuffle(questions)
         rows = [Row(f"sql_demo row {number}", columns) for number, columns in enumerate(questions, 1)]
-        return self.examples(rows[: self.config.limit], [_create_database()])
+        return self.with_databases(rows[: self.config.limit], [_create_database()])
 
 
 def _create_database() -> Path:

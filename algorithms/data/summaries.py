@@ -18,7 +18,7 @@ class Summaries(Task):
         return Example(row.source, self.prompt(row.source, self.fields(columns)), columns, gold=summary or None)
 
     def fields(self, columns: dict[str, Any]) -> dict[str, Any]:
-        return columns | {"text": columns["document"]}
+        return columns | {"text": columns["document"], "prompt": columns["document"]}
 
     def screen(self, examples: list[Example], findings: Findings) -> list[Example]:
         for example in examples:

@@ -1,14 +1,20 @@
 """A task turns a dataset's rows into examples. This one takes rows as they are; subclasses know their columns."""
 
+import contextlib
+import itertools
+import json
+import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from algorithms.config.dataset import DatasetConfig
 from algorithms.data.examples import Example
-from algorithms.data.sources import Row, read_rows
+from algorithms.data.sources import PROMPT_COLUMNS, Row, Source
 from rewards.config import RewardConfig
 from rewards.rubric import Text
+from rewards.support.columns import Columns, normal
 from rewards.support.errors import InputError, suggest
 
 
@@ -22,24 +28,54 @@ class Findings:
 
 class Task:
     gold_separator = ""  # between a prompt and its gold completion, where no chat template parts them
+    reads_databases = False
 
     def __init__(self, config: DatasetConfig, reward: RewardConfig) -> None:
         self.config = config
         self.reward = reward
 
-    def read(self, path: str | None, split: str) -> list[Example]:
+    def rows(self, path: str | None, split: str) -> Iterable[Row]:
         if path is None:
-            raise InputError("dataset.path is not set. Give a JSON, JSONL or Parquet file, or a Hub name.")
-        if self.config.db_root:
+            raise InputError("dataset.path is not set. Give a CSV, JSON, JSONL or Parquet file, or a Hub name.")
+        if self.config.db_root and not self.reads_databases:
             raise InputError("dataset.db_root is for text-to-SQL. Use dataset=bird or dataset=spider with your file.")
-        return [self.example(row) for row in self.rows(path, split)]
+        named = [*self.config.columns.values(), *re.findall(r"\{([^{}:!]+)", self.config.prompt_template)]
+        rows = self.source(path, split).rows(self.config.limit, set(map(normal, named)))
+        return map(self._renamed, rows) if self.config.columns else rows
 
-    def rows(self, path: str, split: str) -> list[Row]:
-        return read_rows(path, split, self.config.limit, self.config.subset, streaming=self.config.streaming)
+    def source(self, path: str, split: str) -> Source:
+        config = self.config
+        return Source(path, split, config.subset, config.revision, config.streaming)
+
+    def _renamed(self, row: Row) -> Row:
+        columns, found = Columns(row.columns), {}
+        for ours, theirs in self.config.columns.items():
+            try:
+                found[ours] = columns[theirs]
+            except KeyError:
+                raise InputError(
+                    f"dataset.columns.{ours}={theirs}, but {row.source} has no such column. {suggest(theirs, columns)}"
+                ) from None
+        return Row(row.source, found | {name: value for name, value in columns.items() if normal(name) not in found})
+
+    def inputs(self) -> Any:
+        """What changes when the examples would, found without reading them. None if nothing does."""
+        config = self.config
+        if config.path is None or self.reads_databases:
+            return None
+        sources = [self.source(config.path, config.split)]
+        if config.eval_path or config.eval_split:
+            sources.append(self.source(config.eval_path or config.path, config.eval_split or "validation"))
+        with contextlib.suppress(InputError):  # a source that the run does not read may be absent
+            return found if all(found := [source.fingerprint() for source in sources]) else None
+        return None
 
     def screen(self, examples: list[Example], findings: Findings) -> list[Example]:
         """The examples that are fit to train on."""
-        return examples
+        is_empty = [not any(str(turn["content"] or "").strip() for turn in _said(example)) for example in examples]
+        for example in itertools.compress(examples, is_empty):
+            findings.dropped["the prompt is empty"].append(example.source)
+        return [example for example, empty in zip(examples, is_empty, strict=True) if not empty]
 
     def fingerprint(self, examples: list[Example]) -> list[str]:
         """Digests of the files, besides the rows, that results depend on."""
@@ -54,13 +90,15 @@ class Task:
         return columns
 
     def example(self, row: Row) -> Example:
-        given, gold, rejected = row.find("prompt"), row.find("chosen", "completion"), row.find("rejected")
-        columns = {name: value for name, value in row.columns.items() if name != "prompt"}
-        conversation = row.find("messages", "chosen", kind=list)
+        given, gold, rejected = row.find("prompt"), row.find("chosen", "completion", "response"), row.find("rejected")
+        columns = {name: value for name, value in row.columns.items() if normal(name) != "prompt"}
+        given, conversation = as_messages(given), as_messages(row.find("messages", "chosen"))
         if given is None and is_conversation(conversation):  # the prompt is all but the assistant's last turn
             answered = conversation[-1]["role"] == "assistant"
             given, gold = (conversation[:-1], conversation) if answered else (conversation, gold)
-        if not isinstance(given, list):
+        if given is None and "{prompt}" in self.config.prompt_template:
+            given = "" if "prompt" in map(normal, row.columns) else row.text(*PROMPT_COLUMNS)
+        if isinstance(given, str | int | float | None):
             prompt = self.prompt(row.source, columns if given is None else columns | {"prompt": given})
         elif is_conversation(given):
             prompt = self._with_system_prompt(given)
@@ -69,7 +107,8 @@ class Task:
         return Example(row.source, prompt, columns, gold=_last_text(gold), rejected=_last_text(rejected))
 
     def prompt(self, source: str, values: dict[str, Any]) -> Text:
-        content = _fill("prompt_template", self.config.prompt_template, source, values)
+        is_blank = "{prompt}" in self.config.prompt_template and not str(values.get("prompt", "?")).strip()
+        content = "" if is_blank else _fill("prompt_template", self.config.prompt_template, source, values)
         return self._with_system_prompt([{"role": "user", "content": content}])
 
     def split_text(self, example: Example, template: str) -> tuple[str, str]:
@@ -88,7 +127,7 @@ class Task:
 
 def _fill(name: str, template: str, source: str, values: dict[str, Any]) -> str:
     try:
-        return template.format_map(values)
+        return template.format_map(Columns(values))
     except KeyError as error:
         column = error.args[0]
         raise InputError(
@@ -98,9 +137,25 @@ def _fill(name: str, template: str, source: str, values: dict[str, Any]) -> str:
         raise InputError(f"dataset.{name} is malformed ({error}). Write {{{{ for a brace.") from error
 
 
+def _said(example: Example) -> list[dict[str, str]]:
+    turns = [{"role": "user", "content": example.prompt}] if isinstance(example.prompt, str) else example.prompt
+    return [turn for turn in turns if turn["role"] != "system"]
+
+
+def as_messages(value: Any) -> Any:
+    """A table's cell holds a conversation as JSON."""
+    if isinstance(value, str) and value.startswith("[{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            return turns if is_conversation(turns := json.loads(value)) else value
+    return value
+
+
 def is_conversation(value: Any) -> bool:
     turns = value if isinstance(value, list) else []
-    return bool(turns) and all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in turns)
+    return bool(turns) and all(
+        isinstance(turn, dict) and {"role", "content"} <= turn.keys() and isinstance(turn["content"], str | None)
+        for turn in turns
+    )
 
 
 def _last_text(value: Any) -> str | None:

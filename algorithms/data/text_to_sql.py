@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import sqlite3
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from algorithms.data.examples import Example
-from algorithms.data.sources import Row, local_file
+from algorithms.data.sources import Row
 from algorithms.data.task import Findings, Task
 from rewards.sql.gold import cuts_a_tie, gold_results
 from rewards.sql.sandbox import Query, Sandbox, SandboxError
@@ -19,17 +20,18 @@ class TextToSql(Task):
     gold_separator = "\n"
     gold_form = "<think>\nThis is the gold query.\n</think>\n<answer>\n{}\n</answer>"
     needed_files = "the databases"
+    reads_databases = True
 
-    def read(self, path: str | None, split: str) -> list[Example]:
+    def rows(self, path: str | None, split: str) -> Iterable[Row]:
         if path is None:
             raise InputError("dataset.path is not set. Give the file of questions, or its Hub name.")
-        roots = self._database_folders(local_file(path, split))
+        roots = self._database_folders(self.source(path, split).local)
         if not roots:
             raise MissingInput(
                 f"The questions in {path} need {self.needed_files}. "
                 "Set dataset.db_root to the folder of <db_id>/<db_id>.sqlite."
             )
-        return self.examples(self.rows(path, split), roots)
+        return self.with_databases(super().rows(path, split), roots)
 
     def _database_folders(self, questions: Path | None) -> list[Path]:
         """dataset.db_root, then the folders that BIRD and Spider ship beside their questions."""
@@ -41,25 +43,30 @@ class TextToSql(Task):
             return given
         return given + sorted(folder for folder in questions.parent.glob("*database*") if folder.is_dir())
 
-    def examples(self, rows: list[Row], roots: list[Path]) -> list[Example]:
+    def with_databases(self, rows: Iterable[Row], roots: list[Path]) -> Iterator[Row]:
         locate = functools.cache(functools.partial(_locate, roots))
         read_schema = functools.cache(_read_schema)
-        examples = []
         for row in rows:
-            question, gold, db_id = row.text("question"), row.text("SQL", "query"), row.text("db_id").strip()
+            db_id = row.text("db_id").strip()
             database = locate(db_id)
             if database is None:
                 raise InputError(
                     f"{row.source} needs the database {roots[0] / db_id / db_id}.sqlite, which does not exist. "
                     "Set dataset.db_root to the folder of <db_id>/<db_id>.sqlite."
                 )
-            # Spider's parse trees and token lists are most of its size, and no reward reads them.
-            columns = {name: value for name, value in row.columns.items() if not isinstance(value, list | dict)}
-            columns |= {"question": question, "evidence": row.find("evidence") or ""}
-            prompt = self.prompt(row.source, columns | {"schema": row.find("schema") or read_schema(database)})
-            columns |= {"db_path": str(database), "gold_sql": gold}
-            examples.append(Example(row.source, prompt, columns, gold=self.gold_form.format(gold)))
-        return examples
+            yield Row(
+                row.source,
+                row.columns | {"db_path": str(database), "schema": row.find("schema") or read_schema(database)},
+            )
+
+    def example(self, row: Row) -> Example:
+        # Spider's parse trees and token lists are most of its size, and no reward reads them.
+        columns = {name: value for name, value in row.columns.items() if not isinstance(value, list | dict)}
+        columns |= {"question": row.text("question"), "evidence": row.find("evidence") or ""}
+        whole = "\n".join(str(columns[name]) for name in ("schema", "evidence", "question") if columns.get(name))
+        prompt, gold = self.prompt(row.source, {"prompt": whole} | columns), row.text("SQL", "query")
+        columns.pop("schema", None)  # it is in the prompt
+        return Example(row.source, prompt, columns | {"gold_sql": gold}, gold=self.gold_form.format(gold))
 
     def screen(self, examples: list[Example], findings: Findings) -> list[Example]:
         sandbox = Sandbox(self.reward.sql)

@@ -1,24 +1,29 @@
 """Load what the rewards need, by the keyword under which each is handed over."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from algorithms.config.job import ModelFiles, Recipe
-from algorithms.data.examples import Splits
+from algorithms.data.examples import Example
 from algorithms.helpers.bertscore import BertScorer
 from algorithms.helpers.classifier import Classifier
 from algorithms.helpers.reconstructor import Reconstructor
 
 
 def load_helpers(
-    recipe: Recipe, files: dict[str, ModelFiles], data: Splits, device: torch.device, beat: Callable[[], None]
+    recipe: Recipe,
+    files: dict[str, ModelFiles],
+    corpora: dict[str, list[str]],
+    examples: Sequence[Example],
+    device: torch.device,
+    beat: Callable[[], None],
 ) -> dict[str, Any]:
     """`beat` is called as work gets done, and may raise to drop it."""
 
     def corpus() -> list[str]:
-        return data.corpora.get("tfidf") or [example.columns["document"] for example in data.train or data.held_out]
+        return corpora.get("tfidf") or [example.columns["document"] for example in examples]
 
     helpers: dict[str, Any] = {"corpus": corpus}
     if "classifier" in files:

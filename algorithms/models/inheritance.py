@@ -1,7 +1,5 @@
 """A model that another run trained, made into a plain folder of weights that nothing will change."""
 
-import os
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from algorithms.config.job import ModelFiles
 from algorithms.run_folder import TRAINER_STATE, model_files_in
 from rewards.support.errors import RunError
-from rewards.support.files import appearing_whole, read_json
+from rewards.support.files import appearing_whole, link_or_copy, read_json
 
 
 def pin(files: ModelFiles) -> bool:
@@ -22,10 +20,7 @@ def pin(files: ModelFiles) -> bool:
     if not pinned.exists() and (read_json(saved / TRAINER_STATE) or {}).get("global_step") == files.step:
         with appearing_whole(pinned) as scratch:
             for file in model_files_in(saved):
-                try:
-                    os.link(file, scratch / file.name)
-                except OSError:  # another file system, or someone else's files
-                    shutil.copy(file, scratch)
+                link_or_copy(file, scratch)
     return pinned.exists()
 
 

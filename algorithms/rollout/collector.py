@@ -59,8 +59,7 @@ class Collector:
         ]
         scores = self.rubric.score(answers, state)
         for score in scores:
-            if score.error:
-                score.error = f"rank {self.ranks.rank}: {score.error}"
+            score.errors = {name: f"{what} on rank {self.ranks.rank}" for name, what in score.errors.items()}
         return list(zip(completions, [whole for _, whole in texts], scores, strict=True))
 
     def _signals(self, example: Example, completion: Completion) -> dict[str, Any]:

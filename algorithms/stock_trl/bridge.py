@@ -29,7 +29,7 @@ class _NoStepsLeft(Exception):
 def common_options(session: Session) -> dict[str, Any]:
     job, recipe, ranks = session.job, session.job.recipe, session.ranks
     per_rank = recipe.completions_per_step // ranks.size
-    row_tokens = max(len(example.prompt_ids) for example in session.data.train) + recipe.rollout.max_completion_length
+    row_tokens = session.data.census.longest_prompt + recipe.rollout.max_completion_length
     most_rows = max(1, job.sizes.micro_batch_tokens // (row_tokens * (1 + recipe.algo.needs_rejected)))
     micro_batch = max(rows for rows in range(1, most_rows + 1) if per_rank % rows == 0)
     deepspeed = None

@@ -39,7 +39,7 @@ class StockGRPO:
         with Session(job, ranks, control) as session:
             bridge = ScoringBridge(session, GRPO(self.config))
             # Rows are passed by number: Arrow would want one type per column, and rewards get the originals.
-            rows = [{"prompt": example.prompt, "row": row} for row, example in enumerate(session.data.train)]
+            rows = [{"prompt": example.prompt, "row": row} for row, example in enumerate(bridge.examples)]
             options = common_options(session) | same | {"min_p": recipe.rollout.min_p or None, "disable_dropout": True}
             trainer = trl.GRPOTrainer(
                 model=session.policy.model,
@@ -54,11 +54,11 @@ class StockGRPO:
 class ScoringBridge(Bridge):
     def __init__(self, session: Session, grpo: GRPO) -> None:
         super().__init__(session)
-        self.grpo = grpo
+        self.grpo, self.examples = grpo, session.one_epoch()
         self.samples: list[Sample] = []
 
     def reward(self, completion_ids: list[list[int]], row: list[int], **_: Any) -> list[float | None]:
-        session, examples, stop_ids = self.session, self.session.data.train, self.session.player.stop_ids
+        session, examples, stop_ids = self.session, self.examples, self.session.player.stop_ids
         completions = [Completion(ids, [True] * len(ids), truncated=ids[-1] not in stop_ids) for ids in completion_ids]
         with self.watch.phase("reward"):
             results = session.collector.score([examples[index] for index in row], completions, session.state)

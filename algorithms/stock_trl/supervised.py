@@ -25,6 +25,6 @@ class Supervised:
             options = common_options(session)
             bridge.train(
                 build_trainer(
-                    self.config, options, player.policy.model, reference, player.tokenizer, session.data.train
+                    self.config, options, player.policy.model, reference, player.tokenizer, session.one_epoch()
                 )
             )

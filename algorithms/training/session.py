@@ -4,6 +4,7 @@ import logging
 import random
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ import torch
 from algorithms.config.job import Job
 from algorithms.config.rollout import RolloutConfig
 from algorithms.control import Control, Stopped
-from algorithms.data.examples import Splits
+from algorithms.data.examples import Example
+from algorithms.data.order import epoch_order, prompts_of_step
+from algorithms.data.stored import Splits
 from algorithms.evaluation.evaluator import Evaluator
 from algorithms.evaluation.guard import Degraded, breach, drift
 from algorithms.helpers.loading import load_helpers
@@ -32,6 +35,7 @@ from algorithms.training.journal import Journal
 from algorithms.training.metrics import Metrics, Stopwatch
 from algorithms.training.passes import Passes
 from algorithms.training.ranks import Ranks
+from rewards.config import DATASET_COLUMN
 from rewards.rubric import Rubric
 from rewards.support.errors import RunError
 
@@ -54,7 +58,9 @@ class Session:
         self.policy = self.player.policy
         # TRL's own rollout cannot be dropped half-way.
         beat = control.beat if recipe.algo.runs_stock_trl else control.stop_if_asked
-        helpers = load_helpers(recipe, job.helper_files, self.data, ranks.device, beat)
+        helpers = load_helpers(
+            recipe, job.helper_files, self.data.corpora, self.data.train or self.data.held_out, ranks.device, beat
+        )
         self.players = {None: self.player} | {role: helpers[role].player for role in recipe.algo.trained_helpers}
         tools = recipe.rollout.tools
         self.toolbox = Toolbox(tools, self.data.corpora.get("search", ())) if tools.use else None
@@ -64,7 +70,12 @@ class Session:
         if self.data.held_out:
             rubric = rubric.extended(recipe.eval.scoring(recipe.reward), helpers)
         judge = self._collector(recipe.eval.decoding(recipe.rollout), rubric)
-        self.evaluator = Evaluator(recipe.eval, recipe.seed, judge, self.passes)
+        self.evaluator = Evaluator(
+            replace(recipe.eval, group_by=recipe.eval.group_by or (DATASET_COLUMN if recipe.dataset.mixture else None)),
+            recipe.seed,
+            judge,
+            self.passes,
+        )
         self.journal = Journal(job, len(self.data.train), ranks.is_main)
         self.checkpoints = Checkpoints(
             job.folder, ranks, control, recipe.train.save_total_limit, job.uses_zero(ranks.size)
@@ -78,7 +89,7 @@ class Session:
                 inherit(files, job.recipe.model.trust_remote_code)
             self.control.beat()
         self.ranks.barrier()
-        longest = max(len(example.prompt_ids) for example in examples)
+        longest = self.data.census.longest_prompt
         length = longest + job.recipe.longest_completion(longest)
         return Player.load(job.recipe, job.model_files, self.ranks.device, examples[0].prompt_ids, length)
 
@@ -108,6 +119,26 @@ class Session:
     def step(self) -> int:
         """How many steps are finished."""
         return int(self.state.global_step)
+
+    @property
+    def mixture(self) -> tuple[tuple[int, float], ...]:
+        return self.job.recipe.dataset.weighted(self.data.census.parts)
+
+    def prompts_of(self, step: int) -> list[Example]:
+        recipe, train = self.job.recipe, self.data.train
+        return [
+            train[at]
+            for at in prompts_of_step(recipe.seed, step, recipe.train.prompts_per_step, len(train), self.mixture)
+        ]
+
+    def one_epoch(self) -> list[Example]:
+        """For a trainer that shuffles by itself."""
+        train = self.data.train
+        return (
+            [train[at] for at in sorted(epoch_order(self.job.recipe.seed, 0, len(train), self.mixture))]
+            if self.mixture
+            else list(train)
+        )
 
     def restore(self) -> Path | None:
         """Wind the record back to the last good checkpoint, and return it for the trainer to load."""
@@ -162,7 +193,7 @@ class Session:
         if self.data.held_out and due and not self.journal.evaluation(self.step):
             start = time.perf_counter()
             self._seed_user_code(purpose=1)
-            samples, metrics = self.evaluator.evaluate(self.data.held_out, self.state)
+            samples, metrics = self.evaluator.evaluate(list(self.data.held_out), self.state)
             self.check_grader(samples)
             if self.job.recipe.algo.trains:
                 metrics |= drift(self.journal.evaluation(0) if self.step else metrics, metrics)

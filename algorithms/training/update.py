@@ -102,7 +102,7 @@ class Updater:
         """One optimiser step on these completions."""
         totals = Totals(len(rows), int(rollout.mask[rows].sum()), self.recipe.rollout.max_completion_length)
         config, examples = self.algorithm.config, [rollout.samples[row].example for row in rows]
-        gold = list({id(e): Pair(*e.demonstration) for e in examples if e.demonstration}.values())
+        gold = list({(e.source, e.prefix): Pair(*e.demonstration) for e in examples if e.demonstration}.values())
         rows = self._with_a_gradient(rows, credit)
         samples, measures = [rollout.samples[row] for row in rows], is_first and not config.measures_first
         imitates = bool(gold and config.imitation_weight)

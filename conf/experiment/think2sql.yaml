@@ -1,6 +1,7 @@
 # @package _global_
 # Think2SQL (arXiv 2504.15077), as its 7B model was trained. Deliberate differences:
-# - the built-in engine generates, where the original ran a vLLM server;
+# - vLLM shares the training GPUs if it is installed, where the original ran a server;
+# - the databases are looked for beside the questions, where the original named a folder;
 # - prompts over the limit are dropped, where the original cut them;
 # - the prompt asks for the same things in other words;
 # - the loss is a mean over all tokens of the step, where the original's was per micro-batch.

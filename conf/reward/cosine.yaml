@@ -1,3 +1,2 @@
 components:
-  cosine:
-    _target_: rewards.sql.reward.Cosine
+  cosine: {weight: 1.0}

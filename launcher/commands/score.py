@@ -6,16 +6,19 @@ import json
 import math
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from algorithms.config.dataset import DatasetConfig
 from algorithms.config.helpers import reward_helpers
-from algorithms.data.examples import Example, Splits
-from algorithms.data.prepare import open_task, read_corpora
+from algorithms.data.corpora import read_corpora
+from algorithms.data.examples import Example
+from algorithms.data.prepare import open_task
 from launcher.config.composition import Composer
 from launcher.config.points import expand
 from launcher.config.schema import RunConfig
 from launcher.terminal import say, table, warn
+from rewards.config import DATASET_COLUMN
 from rewards.rubric import EMPTY, Answer, Rubric, Score, signals_of, text_of
 from rewards.summary import summarize
 from rewards.support.errors import InputError
@@ -34,8 +37,8 @@ def main(args: Namespace) -> int:
                 raise InputError(
                     f"The reward {name} reads the policy's {signals[0]}, which a file lacks. Use launch eval."
                 )
-        examples = open_task(config.dataset, config.reward).read(config.dataset.path, config.dataset.split)
-        rubric = Rubric(config.reward, _load_helpers(config, Splits(examples, [], read_corpora(config))))
+        examples = [example for name, part in config.dataset.parts().items() for example in _read(name, part, config)]
+        rubric = Rubric(config.reward, _load_helpers(config, examples))
         tokenizer = functools.cache(lambda: _load_tokenizer(config))
         answers = [_answer(example, tokenizer) for example in examples]
         scores = [s for start in range(0, len(answers), BATCH) for s in rubric.score(answers[start : start + BATCH])]
@@ -51,6 +54,13 @@ def main(args: Namespace) -> int:
     if broken:
         warn(f"error: {len(broken)} rows could not be scored. The first is {broken[0]}")
     return int(bool(broken))
+
+
+def _read(name: str, dataset: DatasetConfig, config: RunConfig) -> Iterator[Example]:
+    task = open_task(dataset, config.reward)
+    for example in map(task.example, task.rows(dataset.path, dataset.split)):
+        example.columns |= {DATASET_COLUMN: name} if name else {}
+        yield example
 
 
 def _answer(example: Example, tokenizer: Callable[[], Any]) -> Answer:
@@ -89,7 +99,7 @@ def _load_tokenizer(config: RunConfig) -> Any:
     return load_tokenizer(str(source.folder), model)
 
 
-def _load_helpers(config: RunConfig, data: Splits) -> dict[str, Any]:
+def _load_helpers(config: RunConfig, examples: list[Example]) -> dict[str, Any]:
     helpers = reward_helpers(config, config.reward)
     if not helpers:
         return {}
@@ -104,7 +114,14 @@ def _load_helpers(config: RunConfig, data: Splits) -> dict[str, Any]:
         inspect_helper(name, config, source)
         hub.fetch_weights(source)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return load_helpers(config, {name: source.files() for name, source in sources.items()}, data, device, lambda: None)
+    return load_helpers(
+        config,
+        {name: source.files() for name, source in sources.items()},
+        read_corpora(config),
+        examples,
+        device,
+        lambda: None,
+    )
 
 
 def _as_json(score: Score) -> dict[str, Any]:

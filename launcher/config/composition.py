@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
 from launcher import ROOT
+from launcher.config.limits import refuse_if_oversized
 from launcher.config.schema import (
     ALGO_SCHEMAS,
     GROUPS,
@@ -28,6 +29,7 @@ from launcher.config.schema import (
     value_at,
 )
 from launcher.config.validation import validate
+from rewards.config import Component
 from rewards.support import plugins
 from rewards.support.errors import InputError, suggest
 from rewards.support.files import BYTE_ORDER_MARKS, read_text, write_text
@@ -35,6 +37,8 @@ from rewards.support.files import BYTE_ORDER_MARKS, read_text, write_text
 CONF = ROOT / "conf"
 _OPEN_KEYS = (
     "hardware.sbatch.",
+    "dataset.columns.",
+    "dataset.mixture.",
     "train.lr_scheduler_kwargs.",
     "algo.args.",
     "model.tokenizer_kwargs.",
@@ -64,6 +68,8 @@ class Composer:
                 f"--config-dir {config_dir} is not a folder. It should hold files like experiment/NAME.yaml."
             )
         register_schemas()
+        for file in _option_files(self.folders[-1]) if config_dir else ():
+            refuse_if_oversized(file)
         if config_dir and (scratch := _with_headers_first(self.folders[-1])):
             self._scratch, self.folders[-1] = scratch, Path(scratch.name)
 
@@ -103,8 +109,11 @@ class Composer:
             raise InputError(_unknown_key(min(unknown), list(known)))
         if removed := known.keys() - given.keys():
             raise InputError(f"{min(removed)} cannot be removed. Give it a value, or null where that is allowed.")
+        _add_the_mixtures_rewards(config)
         if check:
             validate(config)
+        if (template := config.model.chat_template) and template.endswith((".jinja", ".j2")) and "{" not in template:
+            config.model.chat_template = read_text(Path(template).expanduser())  # so that later edits cannot reach it
         _make_paths_absolute(config)
         return config
 
@@ -141,9 +150,13 @@ class Composer:
         return " ".join(str(error).partition("Config search path")[0].split())
 
 
+def _option_files(folder: Path) -> list[Path]:
+    return [file for depth in range(3) for file in folder.glob("*/" * depth + "*.yaml") if file.is_file()]
+
+
 def _with_headers_first(folder: Path) -> tempfile.TemporaryDirectory[str] | None:
     """A cleaned copy, if one is needed: behind a byte-order mark or `---`, Hydra misses a `# @package` line."""
-    files = [file for depth in range(3) for file in folder.glob("*/" * depth + "*.yaml") if file.is_file()]
+    files = _option_files(folder)
     if not any(file.read_bytes().startswith((*BYTE_ORDER_MARKS, b"---")) for file in files):
         return None
     scratch = tempfile.TemporaryDirectory()
@@ -188,6 +201,14 @@ def _unknown_key(key: str, known: list[str]) -> str:
     return f"There is no setting {key}. " + (f"Did you mean {nearest[0]}?" if nearest else "launch --help lists them.")
 
 
+def _add_the_mixtures_rewards(config: RunConfig) -> None:
+    for name, part in config.dataset.mixture.items():
+        for reward in part.rewards:
+            component = config.reward.components.setdefault(plugins.short_name(reward), Component())
+            component._target_ = component._target_ if reward == plugins.short_name(reward) else reward
+            component.datasets = list(dict.fromkeys([*component.datasets, name]))
+
+
 def _make_paths_absolute(config: RunConfig) -> None:
     """A run is resumed from any folder. What does not exist is left as it is: it may be a Hub name."""
 
@@ -204,6 +225,9 @@ def _make_paths_absolute(config: RunConfig) -> None:
         owner = value_at(config, section)
         if hasattr(owner, name):
             setattr(owner, name, absolute(getattr(owner, name)))
+    for part in config.dataset.mixture.values():
+        part.path, part.eval_path, part.db_root = map(absolute, (part.path, part.eval_path, part.db_root))
+        part.rewards = [absolute_target(target) for target in part.rewards]
     config.rollout.tools.use = [absolute_target(target) for target in config.rollout.tools.use]
     config.eval.metrics = [absolute_target(target) for target in config.eval.metrics]
     config.reward.function = absolute_target(config.reward.function)

@@ -8,7 +8,7 @@ from launcher.config.schema import RunConfig, value_at, with_values
 from launcher.config.validation import validate
 from rewards.support.errors import InputError
 
-_DICTIONARIES = ("hardware.sbatch", "reward.components", "model.tokenizer_kwargs", "eval.best")
+_DICTIONARIES = ("hardware.sbatch", "reward.components", "model.tokenizer_kwargs", "eval.best", "dataset.columns")
 
 
 def read_overrides(composer: Composer, overrides: list[str]) -> tuple[RunConfig, list[str]]:

@@ -19,9 +19,13 @@ class Setting(NamedTuple):
     name: str
 
     @property
+    def hint(self) -> Any:
+        return hints(self.owner)[self.name]
+
+    @property
     def constraints(self) -> tuple[Any, ...]:
         """Bounds from annotated_types, and choices as a Literal or a tuple."""
-        return getattr(hints(self.owner)[self.name], "__metadata__", ())
+        return getattr(self.hint, "__metadata__", ())
 
     @property
     def choices(self) -> tuple[str, ...]:

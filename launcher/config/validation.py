@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from algorithms.config.algo import AlgoConfig, GameConfig, PPOConfig
+from algorithms.config.dataset import KINDS
 from algorithms.config.evaluation import METRICS, PERPLEXITY
 from algorithms.config.intervals import Interval, parse_duration
 from launcher.config.hardware import parse_minutes
@@ -37,6 +38,7 @@ def validate(config: RunConfig) -> None:
     problems = [problem for setting in settings_of(config) for problem in _out_of_bounds(setting)]
     problems = problems or [
         *_training_problems(config),
+        *_mixture_problems(config),
         *_algo_problems(config),
         *_cache_problems(config.reward.expert_cache),
         *_rollout_problems(config),
@@ -93,6 +95,23 @@ def _training_problems(config: RunConfig) -> Iterator[str]:
         yield f"name={config.name!r} must be one line of 1 to 120 characters."
 
 
+def _mixture_problems(config: RunConfig) -> Iterator[str]:
+    mixture = config.dataset.mixture
+    weights = [part.weight for part in mixture.values() if part.weight is not None]
+    if 0 < len(weights) < len(mixture) or not all(0 < weight < math.inf for weight in weights):
+        yield "Give every part of dataset.mixture a weight above 0, or none of them."
+    if mixture and (config.dataset.path or config.dataset.eval_path):
+        yield "dataset.mixture replaces dataset.path and eval_path. Use dataset=custom, and set those in a part."
+    for name, part in mixture.items():
+        if part.kind not in (None, *KINDS):
+            yield f"dataset.mixture.{name}.kind={part.kind} is not an option. {suggest(part.kind or '', KINDS)}"
+        if part.limit is not None and part.limit < 1:
+            yield f"dataset.mixture.{name}.limit={part.limit} must be at least 1."
+    for name, component in config.reward.components.items():
+        for unknown in set(component.datasets) - mixture.keys():
+            yield f"reward.components.{name}.datasets has {unknown}, which is no part of dataset.mixture."
+
+
 def _algo_problems(config: RunConfig) -> Iterator[str]:
     algo = config.algo
     if algo.trains and algo.compares_within_groups and algo.num_generations < 2:
@@ -146,7 +165,7 @@ def _eval_problems(config: RunConfig) -> Iterator[str]:
     for name in settings.metrics:
         if name not in (*METRICS, PERPLEXITY) and "." not in name:
             yield f"eval.metrics has {name}, which is no file.py:name. {suggest(name, [*METRICS, PERPLEXITY])}"
-    measured = {*settings.metrics, *(part._target_ for part in config.reward.components.values())}
+    measured = {*settings.metrics, *(part._target_ for part in config.reward.all_components().values())}
     for limit in settings.limits:
         if measured.isdisjoint([metric := limit.partition("_")[0], METRICS.get(metric)]):
             yield f"eval.max_{limit} needs {metric} in eval.metrics. Add it, or set eval.max_{limit}=null."

@@ -1,15 +1,18 @@
 """Turn a plan into files: a run folder, and the data and code of this moment. Call under the store's lock."""
 
 import getpass
-from dataclasses import dataclass, field
+import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
-from algorithms.data.prepare import Prepared
+from algorithms.data.cache import Prepared
+from algorithms.data.stored import CENSUS
 from launcher.planning.plan import Plan
 from launcher.planning.planner import Planner
 from launcher.runs import snapshot
 from launcher.runs.run import Attempt, Record, Run, now
 from launcher.runs.store import Store
+from rewards.support.files import appearing_whole, link_or_copy
 
 
 @dataclass
@@ -17,7 +20,6 @@ class Freezer:
     store: Store
     planner: Planner
     new_code: bool
-    _examples: dict[int, str] = field(default_factory=dict)
 
     def create(self, plan: Plan, run_id: str, name: str, sweep: str | None) -> Run:
         record = Record(
@@ -35,10 +37,13 @@ class Freezer:
 
     def _store_examples(self, data: Prepared | None) -> str:
         assert data is not None
-        if id(data) not in self._examples:
-            examples = snapshot.Snapshot("data", {"examples.jsonl": data.splits.to_jsonl().encode()})
-            self._examples[id(data)] = f"{examples.store(self.store.shared)}/examples.jsonl"
-        return self._examples[id(data)]
+        file, name = data.splits.file, f"data/{data.splits.census.digest}"
+        if not (self.store.shared / name / file.name).exists():
+            shutil.rmtree(self.store.shared / name, ignore_errors=True)
+            with appearing_whole(self.store.shared / name) as scratch:
+                link_or_copy(file, scratch)
+                link_or_copy(file.with_name(CENSUS), scratch)
+        return f"{name}/{file.name}"
 
     def update(self, run: Run, plan: Plan) -> None:
         """Take the settings that may change between attempts, and replace shared files that were removed."""

@@ -19,6 +19,7 @@ from rewards.support import plugins
 from rewards.support.errors import InputError, describe, suggest
 
 EXAMPLES_SHOWN = 3
+MANY_HELD_OUT = 20_000
 
 
 def check(plan: Plan) -> None:
@@ -128,13 +129,14 @@ def _packages(plan: Plan) -> None:
 def _data(plan: Plan) -> None:
     if plan.data is None:
         return
-    columns = {name for example in plan.data.splits.everything[:100] for name in example.columns}
+    examples = plan.data.splits.everything if plan.config.train.log_columns else []
+    columns = {name for example in examples[:: len(examples) // 100 + 1] for name in example.columns}
     if missing := [name for name in plan.config.train.log_columns if name not in columns]:
         plan.notes.warnings.append(
             f"The data lacks train.log_columns {', '.join(missing)}. {suggest(missing[0], columns)}"
         )
-    if (plan.data.rendered_prompt or "").endswith(" "):
-        plan.notes.warnings.append("Prompts end in a space, which most tokenizers want at the start of the next word.")
+    if (count := len(plan.data.splits.held_out)) > MANY_HELD_OUT and plan.config.algo.trains:
+        plan.notes.warnings.append(f"Each evaluation answers {count:,} held-out prompts. Set eval.limit to spend less.")
     findings = plan.data.findings
     for verb, rows_by_reason in (("dropped", findings.dropped), ("kept", findings.flagged)):
         for reason, rows in rows_by_reason.items():

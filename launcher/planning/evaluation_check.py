@@ -1,12 +1,13 @@
 """Check the eval settings against the data, before a job finds out at its first evaluation."""
 
 import copy
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 
 from algorithms.config.evaluation import METRICS, PERPLEXITY
-from algorithms.data.examples import Example, Splits
-from algorithms.data.prepare import Prepared
+from algorithms.data.cache import Prepared, cached
+from algorithms.data.examples import Example
+from algorithms.data.stored import Splits, Writer
+from algorithms.data.task import Findings
 from launcher.config.schema import RunConfig
 from launcher.runs.run import Run
 from rewards.support.errors import InputError, suggest
@@ -20,7 +21,7 @@ _OF_HELPERS = {  # what the rewards log that the plan cannot try
 }
 
 
-def check_evaluation(config: RunConfig, held_out: list[Example], logged: Collection[str]) -> None:
+def check_evaluation(config: RunConfig, held_out: Sequence[Example], logged: Collection[str]) -> None:
     """`logged` names what the rewards logged when they were tried."""
     settings = config.eval
     if settings.group_by and held_out:
@@ -57,11 +58,19 @@ def as_unseen_by(run: Run, config: RunConfig, data: Prepared) -> Prepared:
     trained, held_out, corpora = Splits.read(file).train, data.splits.held_out, data.splits.corpora
     if config.reward.reconstruction.similarity == "tfidf" and "tfidf" not in corpora:
         corpora = corpora | {"tfidf": [e.columns["document"] for e in trained if "document" in e.columns]}
-    findings = copy.deepcopy(data.findings)
+    repeats: set[str] = set()
     if dataset.path == run.config().dataset.path and not (dataset.eval_path or dataset.eval_split):
-        seen = {example.source for example in trained}
-        if repeats := [example.source for example in held_out if example.source in seen]:
-            findings.dropped[f"run {run.id} trained on the same"] = repeats
-        if not (held_out := [example for example in held_out if example.source not in seen]):
+        repeats = {example.source for example in held_out}.intersection(example.source for example in trained)
+
+    def write(writer: Writer, findings: Findings) -> str:
+        findings.dropped, findings.flagged = copy.deepcopy((data.findings.dropped, data.findings.flagged))
+        for example in held_out:
+            if example.source in repeats:
+                findings.dropped[f"run {run.id} trained on the same"].append(example.source)
+            else:
+                writer.add("held_out", example)
+        if not writer.finish(corpora).lengths:
             raise InputError(f"Run {run.id} trained on all of these rows. Name others, with dataset.path=FILE.")
-    return replace(data, splits=Splits([], held_out, corpora), findings=findings)
+        return data.fingerprint
+
+    return cached(None, write)

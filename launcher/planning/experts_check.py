@@ -30,7 +30,9 @@ def check_experts(plan: Plan) -> None:
     sizes = set(reward.expert_cache.sizes)
     if plan.data:  # a prompt may name a size of its own
         sizes = {
-            example.columns["cache_size"] for example in plan.data.splits.everything if "cache_size" in example.columns
+            example.columns["cache_size"]
+            for example in plan.data.splits.everything[:500]
+            if "cache_size" in example.columns
         }
     for size in sorted(sizes):
         if size < model.active_experts:

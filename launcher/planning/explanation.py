@@ -1,7 +1,6 @@
 """A plan in words, or as JSON."""
 
 import math
-import statistics
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -96,15 +95,19 @@ def _data(plan: Plan) -> Iterator[str]:
         yield f"{len(splits.held_out):,} held-out prompts" + (
             "" if named else "; dataset.eval_split or eval_path names others"
         )
-    if plan.data.longest_prompt:
-        lengths = [len(example.prompt_ids) for example in splits.everything]
-        yield f"prompt tokens: {min(lengths)} least, {statistics.median(lengths):.0f} median, {max(lengths)} most"
+    census, mixture = splits.census, plan.config.dataset.weighted(splits.census.parts)
+    shares = [weight for _, weight in mixture] or list(census.parts.values())
+    for (name, size), share in zip(census.parts.items(), shares, strict=True):
+        if name and size:
+            yield f"{name}: {size:,} of them, {share / sum(shares):.0%} of draws"
+    if census.longest_prompt:
+        yield f"prompt tokens: {census.lengths[0][0]} least, {census.median_prompt} median, {census.longest_prompt} most"
 
 
 def _prompt(plan: Plan) -> list[str]:
     if plan.data is None:
         return []
-    lines = (plan.data.rendered_prompt or as_plain_text(plan.data.splits.everything[0].prompt)).splitlines()
+    lines = (plan.rendered_prompt or as_plain_text(plan.data.splits.everything[0].prompt)).splitlines()
     if len(lines) > PROMPT_LINES + 5:
         lines[PROMPT_LINES:-4] = [f"[{len(lines) - PROMPT_LINES - 4} more lines]"]
     return [f"| {line if len(line) < 300 else line[:300] + ' [...]'}" for line in lines]
@@ -112,7 +115,10 @@ def _prompt(plan: Plan) -> list[str]:
 
 def _reward(plan: Plan) -> Iterator[str]:
     if components := plan.config.reward.all_components():
-        terms = " + ".join(f"{part.weight:g} {name}" for name, part in components.items())
+        terms = " + ".join(
+            f"{part.weight:g} {name}" + f" (on {', '.join(part.datasets)})" * bool(part.datasets)
+            for name, part in components.items()
+        )
         yield terms + ", only in evaluation" * plan.config.algo.is_supervised
         yield plan.reward_check or "not tried yet"
 

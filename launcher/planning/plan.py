@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from algorithms.config.job import ModelFiles, Sizes
-from algorithms.data.prepare import Prepared
+from algorithms.data.cache import Prepared
 from launcher.config.points import Point
 from launcher.config.schema import RunConfig
 from launcher.planning.hub import Source
@@ -46,6 +46,7 @@ class Plan:
     request: Request | None
     free_disk: float
     notes: Notes
+    rendered_prompt: str | None = None  # the first, as the model sees it
 
     @property
     def config(self) -> RunConfig:

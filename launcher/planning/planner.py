@@ -6,8 +6,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from algorithms.data.examples import Splits
-from algorithms.data.prepare import Prepared, prepare, what_decides_the_data
+from algorithms.data.cache import Prepared
+from algorithms.data.prepare import prepare, what_decides_the_data
+from algorithms.data.stored import Splits
 from algorithms.data.task import Findings
 from algorithms.models.loading import load_tokenizer
 from algorithms.models.sharing import obstacle_to_sharing
@@ -32,6 +33,7 @@ from launcher.planning.sources import Finder
 from launcher.runs import identity, snapshot
 from launcher.runs.parents import parent_of
 from launcher.runs.run import Run
+from launcher.terminal import warn
 from rewards.rubric import EMPTY
 from rewards.support import plugins
 from rewards.support.errors import InputError, MissingInput, describe
@@ -53,7 +55,7 @@ class Planner:
         if data and not config.algo.trains and sources.model and sources.model.inherited:
             data = as_unseen_by(parent_of(sources.model.inherited), config, data)
         if config.algo.is_supervised and config.algo.args:
-            examples = data.splits.train if data else []
+            examples = data.splits.train[:2] if data else []
             self._once((config.algo, sources.tokenizer), lambda: check_options(config.algo, tokenizer, examples))
         inputs = [
             *(
@@ -65,7 +67,15 @@ class Planner:
         ]
         plan = self._fit(point, identity.run_id(config, inputs, point.swept), sources, data, notes)
         plan.reward_check, plan.user_code = reward_check, user_code
-        if data and data.highest_token >= plan.workload.model.vocabulary:
+        if data and tokenizer:
+            plan.rendered_prompt = self._once(
+                data.splits.file, lambda: tokenizer.decode(data.splits.everything[0].prompt_ids)
+            )
+            if plan.rendered_prompt.endswith(" "):
+                notes.warnings.append(
+                    "Prompts end in a space, which most tokenizers want at the start of the next word."
+                )
+        if data and data.splits.census.highest_token >= plan.workload.model.vocabulary:
             raise InputError("The tokenizer gives ids that the model has no embedding for. Check model.tokenizer.")
         for role, player in (
             ("reference", sources.tokenizer),
@@ -83,7 +93,7 @@ class Planner:
         examples = run.shared / record.examples
         if not examples.exists():
             raise InputError(f"{examples} is gone, and run {run.id} needs it. Give its launch command again.")
-        data = self._once(examples, lambda: Prepared(Splits.read(examples), Findings(), ""))
+        data = self._once(("stored", examples), lambda: Prepared(Splits.read(examples), Findings(), ""))
         point = Point(config, record.overrides, record.swept, record.name)
         return self._fit(point, run.id, sources, data, notes)
 
@@ -106,14 +116,20 @@ class Planner:
             except Exception as error:
                 raise InputError(f"Cannot load the tokenizer of {source.name}: {describe(error):.200}") from error
 
-        return self._once(("tokenizer", source, config.model.tokenizer_kwargs), load)
+        return self._once(("tokenizer", source, config.model.tokenizer_kwargs, config.model.chat_template), load)
 
     def _data(
         self, config: RunConfig, tokenizer_source: hub.Source | None, tokenizer: Any, notes: Notes
     ) -> tuple[Prepared | None, str | None]:
-        key = (what_decides_the_data(config), tokenizer_source, config.model.tokenizer_kwargs)
+        key = (what_decides_the_data(config), tokenizer_source)
+
+        def read() -> Prepared:
+            code = [snapshot.product_code().name, *(copy.name for copy in self.user_code(config).values())]
+            words = tokenizer_source and self._once(("fingerprint", tokenizer_source), tokenizer_source.fingerprint)
+            return prepare(config, tokenizer, [code, words, snapshot.library_versions()], _Counter())
+
         try:
-            data = self._once(key, lambda: prepare(config, tokenizer))
+            data = self._once(key, read)
         except MissingInput as error:
             notes.blockers.append(str(error))
             notes.deferred.append("Steps, prompt lengths and the check of the reward need the data.")
@@ -128,7 +144,7 @@ class Planner:
         if not (reward.all_components() or config.algo.trains or config.eval.metrics):
             raise InputError("There is nothing to measure. Choose a reward=, or set eval.metrics=[perplexity].")
         checked = self._once((key, reward), lambda: check_reward(reward, data.splits.everything, tokenizer))
-        check_evaluation(config, data.splits.held_out, checked.logged)
+        self._once((key, reward, config.eval), lambda: check_evaluation(config, data.splits.held_out, checked.logged))
         notes.warnings += filter(None, [checked.warning])
         notes.deferred += filter(None, [checked.deferred])
         return data, checked.summary
@@ -146,7 +162,7 @@ class Planner:
         for key, value in flatten(to_plain(config)).items():
             if isinstance(value, str | list):
                 refuse_secrets(key, f"{key}={value!r}", self._secrets)
-        prompt = (data and data.longest_prompt) or config.dataset.max_prompt_length
+        prompt = (data and data.splits.census.longest_prompt) or config.dataset.max_prompt_length
 
         helpers = {
             name: self._once(
@@ -193,6 +209,17 @@ class Planner:
         return self._once(
             (config.model, source), lambda: inspect_model(config.model, source.folder if source else None)
         )
+
+
+class _Counter:
+    """Shows that a large dataset's first load is getting on."""
+
+    shown = 0
+
+    def __call__(self, rows: int) -> None:
+        if rows >= self.shown + 100_000:
+            self.shown = rows
+            warn(f"{rows:,} rows are read.")
 
 
 def _obstacle(config: RunConfig, model: Architecture, prompt: int) -> str | None:

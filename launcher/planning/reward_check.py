@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,11 +10,13 @@ from transformers import TrainerState
 
 from algorithms.data.examples import Example
 from algorithms.signals.recording import TAPS
-from rewards.config import RewardConfig
-from rewards.rubric import Answer, Rubric, missing_columns
+from rewards.config import DATASET_COLUMN, RewardConfig
+from rewards.rubric import Answer, Rubric, Score, missing_columns
 from rewards.support.errors import InputError, suggest
 
 SAMPLE = 32
+LOOKED_AT = 2000
+PATIENCE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,9 @@ class RewardCheck:
     logged: frozenset[str] = frozenset()
 
 
-def check_reward(config: RewardConfig, examples: list[Example], tokenizer: Any) -> RewardCheck:
-    rubric = Rubric(config)
+def check_reward(config: RewardConfig, everything: Sequence[Example], tokenizer: Any) -> RewardCheck:
+    examples = list(everything[:: len(everything) // LOOKED_AT + 1])
+    rubric = Rubric(replace(config, timeout_seconds=min(config.timeout_seconds, PATIENCE_SECONDS)))
     for signal in rubric.signals - TAPS.keys():
         raise InputError(f"A reward asks for the signal {signal}, which is not on offer. {suggest(signal, TAPS)}")
     if not rubric.weights:
@@ -33,9 +37,11 @@ def check_reward(config: RewardConfig, examples: list[Example], tokenizer: Any) 
     if not rubric.deferred:
         return _try(rubric, examples, tokenizer)
     for name in rubric.deferred:
-        if missing := missing_columns(config, name, examples[0].columns):
+        datasets = rubric.components[name].datasets
+        example = next((e for e in examples if e.columns.get(DATASET_COLUMN) in datasets), examples[0])
+        if missing := missing_columns(config, name, example.columns):
             raise InputError(
-                f"The reward or metric {name} needs the column {missing[0]}, which {examples[0].source} lacks. "
+                f"The reward or metric {name} needs the column {missing[0]}, which {example.source} lacks. "
                 "Choose another dataset=."
             )
     tried = _try(rubric, examples, tokenizer) if rubric.functions else RewardCheck("not tried yet")
@@ -45,6 +51,17 @@ def check_reward(config: RewardConfig, examples: list[Example], tokenizer: Any) 
 def _try(rubric: Rubric, examples: list[Example], tokenizer: Any) -> RewardCheck:
     with_gold = [example for example in examples if example.gold]
     chosen = random.Random(0).sample(with_gold, min(SAMPLE, len(with_gold))) or examples[:2]
+    tried = {example.columns.get(DATASET_COLUMN) for example in chosen}
+    others = {e.columns.get(DATASET_COLUMN): e for e in examples if e.columns.get(DATASET_COLUMN) not in tried}
+    for part, example in ({e.columns.get(DATASET_COLUMN): e for e in chosen} | others).items():
+        parts = rubric.components.values()
+        if (
+            part
+            and any(c.weight for c in parts)
+            and not any(c.weight and part in (c.datasets or [part]) for c in parts)
+        ):
+            raise InputError(f"No reward scores {example.source}. Set +dataset.mixture.{part}.rewards=[NAME].")
+    chosen += others.values()
     texts = [example.gold or "A trial answer." for example in chosen]
     token_ids = [tokenizer.encode(text, add_special_tokens=False) if tokenizer else [0] for text in texts]
     answers = [Answer(e.prompt, text, ids, e.columns) for e, text, ids in zip(chosen, texts, token_ids, strict=True)]
@@ -61,6 +78,7 @@ def _try(rubric: Rubric, examples: list[Example], tokenizer: Any) -> RewardCheck
         return RewardCheck("not tried yet" if rubric.deferred else "none", logged=logged)
     if not with_gold:
         return RewardCheck("ran on a trial answer; this dataset has no gold completions", logged=logged)
+    scores = [score if example.gold else Score() for example, score in zip(chosen, scores, strict=True)]
     rewards = [score.reward for score in scores if score.reward is not None]
     if not rewards:
         raise InputError(f"The reward gives no verdict on any of {len(chosen)} gold answers. Choose another reward=.")

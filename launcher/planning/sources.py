@@ -42,6 +42,7 @@ class Finder:
             parent = Run(saved.run_folder)
             theirs = self.once(parent.folder, parent.config).model
             changes["model.tokenizer_kwargs"] = theirs.tokenizer_kwargs | config.model.tokenizer_kwargs
+            changes["model.chat_template"] = config.model.chat_template or theirs.chat_template
             changes["model.trust_remote_code"] = theirs.trust_remote_code or config.model.trust_remote_code
             if config.algo.trains and not _presets(point.overrides) and (presets := _presets(parent.record.overrides)):
                 notes.warnings.append(

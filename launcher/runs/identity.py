@@ -14,6 +14,7 @@ OPERATIONAL = (
     "eval.max_repetition_rise",
     "model.shared_prefix",
     "reward.max_error_rate",
+    "reward.timeout_seconds",
     "rollout.batch_size",
     "rollout.engine",
     "rollout.vllm",

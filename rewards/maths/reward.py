@@ -1,4 +1,4 @@
-"""The maths reward. It reads the dataset column `gold_answer`."""
+"""The maths reward. It reads a column such as `answer` or `solution`."""
 
 import functools
 import re
@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 from rewards.config import MathConfig
 from rewards.maths.extraction import final_answer
+from rewards.maths.gold import ANSWER_COLUMNS, SOLUTION_COLUMNS, answer_and_solution
 from rewards.rubric import LogExtra, Text, text_of
+from rewards.support.columns import normal
 from rewards.support.files import cache_dir, digest, read_json, remember
 from rewards.support.workers import Workers
 
@@ -71,11 +73,16 @@ class Accuracy:
     section = "math"
     config: MathConfig
 
-    def __call__(
-        self, completions: list[Text], gold_answer: list[Any], log_extra: LogExtra, **_: Any
-    ) -> list[float | None]:
+    def __call__(self, completions: list[Text], log_extra: LogExtra, **batch: Any) -> list[float | None]:
         answers = [final_answer(text_of(completion)) for completion in completions]
-        golds = [None if gold is None else str(gold) for gold in gold_answer]
+        columns = {name: values for name, values in batch.items() if normal(name) in ANSWER_COLUMNS + SOLUTION_COLUMNS}
+        if not columns:
+            raise LookupError(
+                "it needs a column named answer or solution (to name yours: +dataset.columns.answer=NAME)"
+            )
+        golds = [
+            answer_and_solution(dict(zip(columns, row, strict=True)))[0] for row in zip(*columns.values(), strict=True)
+        ]
         verdicts = shared_grader(**vars(self.config)).grade(golds, answers)
         rewards = [None if verdict == "bad gold" else float(verdict == "right") for verdict in verdicts]
         log_extra("final_answer", answers)

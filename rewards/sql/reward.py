@@ -1,9 +1,7 @@
 """The SQL rewards. They read the dataset columns `db_path` and `gold_sql`."""
 
 import functools
-import math
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,13 +47,12 @@ class SqlReward:
     section = "sql"
     config: SqlConfig
 
-    def value(self, metrics: Metrics, token_ids: Sequence[int]) -> float:
+    def value(self, metrics: Metrics) -> float:
         raise NotImplementedError
 
     def __call__(
         self,
         completions: list[Text],
-        completion_ids: list[Sequence[int]],
         db_path: list[str],
         gold_sql: list[str],
         log_extra: LogExtra,
@@ -65,39 +62,16 @@ class SqlReward:
         graded = grader.grade(tuple(map(Query, db_path, gold_sql)), tuple(map(text_of, completions)))
         for name in (*METRICS, "tuple_order", "valid_sql"):
             log_extra(name, [metrics.get(name) if metrics else None for metrics in graded])
-        return [
-            self.value(metrics, ids) if metrics else None for metrics, ids in zip(graded, completion_ids, strict=True)
-        ]
+        return [self.value(metrics) if metrics else None for metrics in graded]
 
 
 class Qatch(SqlReward):
     """Partial credit, so that a group of wrong answers still has better and worse ones to learn from."""
 
-    def value(self, metrics: Metrics, token_ids: Sequence[int]) -> float:
+    def value(self, metrics: Metrics) -> float:
         return statistics.fmean(metrics[name] for name in ("cell_precision", "cell_recall", "tuple_cardinality"))
 
 
 class Execution(SqlReward):
-    def value(self, metrics: Metrics, token_ids: Sequence[int]) -> float:
+    def value(self, metrics: Metrics) -> float:
         return metrics["execution_accuracy"]
-
-
-@dataclass
-class Cosine(SqlReward):
-    """A value that falls along half a cosine as the completion grows to `max_len` tokens.
-
-    The names and defaults are Think2SQL's. A right answer goes from `max_value_correct` to `min_value_correct`,
-    and a wrong one, the other way round, from `min_value_wrong` to `max_value_wrong`.
-    """
-
-    max_len: int = 1000
-    min_value_correct: float = 0.5
-    max_value_correct: float = 1.0
-    min_value_wrong: float = 0.0
-    max_value_wrong: float = -0.5
-
-    def value(self, metrics: Metrics, token_ids: Sequence[int]) -> float:
-        shortness = (1 + math.cos(math.pi * min(len(token_ids), self.max_len) / self.max_len)) / 2
-        if metrics["execution_accuracy"]:
-            return self.min_value_correct + (self.max_value_correct - self.min_value_correct) * shortness
-        return self.max_value_wrong + (self.min_value_wrong - self.max_value_wrong) * shortness

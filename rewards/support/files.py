@@ -45,6 +45,10 @@ def appearing_whole(folder: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def encoding_of(start: bytes) -> str:
+    return "utf-16" if start.startswith(BYTE_ORDER_MARKS[1:]) else "utf-8-sig"
+
+
 def read_text(file: Path) -> str:
     """A user's text file, as editors save it."""
     try:
@@ -52,11 +56,18 @@ def read_text(file: Path) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
     try:
-        text = raw.decode("utf-16" if raw.startswith(BYTE_ORDER_MARKS[1:]) else "utf-8-sig")
+        text = raw.decode(encoding_of(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{file} line {line} is not UTF-8 text. Save the file as UTF-8.") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def link_or_copy(file: Path, folder: Path) -> None:
+    try:
+        os.link(file, folder / file.name)
+    except OSError:  # another file system, or someone else's file
+        shutil.copy(file, folder)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -7,7 +7,7 @@ import pytest
 from algorithms.config.dataset import DatasetConfig
 from algorithms.config.job import Recipe
 from algorithms.data.prepare import prepare
-from algorithms.data.sources import read_rows
+from algorithms.data.sources import Source
 from launcher.planning.reward_check import check_reward
 from rewards.config import Component, RewardConfig
 from rewards.support.errors import InputError
@@ -29,7 +29,7 @@ LINES = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
 )
 def test_json_as_people_save_it(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert [row.columns for row in read_rows(str(tmp_path / name), "train")] == ROWS
+    assert [row.columns for row in Source(str(tmp_path / name)).rows()] == ROWS
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_json_as_people_save_it(tmp_path, name, content):
 def test_a_bad_file_is_named_with_its_line(tmp_path, content, message):
     (tmp_path / "a.json").write_bytes(content)
     with pytest.raises(InputError, match=message):
-        read_rows(str(tmp_path / "a.json"), "train")
+        list(Source(str(tmp_path / "a.json")).rows())
 
 
 def load(task, **settings):
@@ -72,7 +72,7 @@ def test_a_hub_name_goes_to_the_datasets_library(monkeypatch, shop):
 
     row = {"db_id": "shop", "question": "?", "SQL": "SELECT 1", "schema": "the given schema"}
     monkeypatch.setattr(
-        datasets, "load_dataset", lambda path, name, split: [row | {"question": f"{path} {name} {split}"}]
+        datasets, "load_dataset", lambda path, name, split, **_: [row | {"question": f"{path} {name} {split}"}]
     )
     settings = {"db_root": str(shop / "databases"), "prompt_template": "{question}: {schema}"}
     splits = load("text_to_sql.Bird", path="lab/bird", subset="v2", eval_split="dev", **settings).splits

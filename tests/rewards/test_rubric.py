@@ -73,3 +73,56 @@ def test_a_component_takes_arguments(rubric, tmp_path):
 def test_a_misspelt_function_gets_the_nearest(rubric):
     with pytest.raises(InputError, match="Did you mean length"):
         rubric(lenght=1)
+
+
+def own(tmp_path, code, **settings):
+    (tmp_path / "own.py").write_text("import asyncio, re, signal, time\n" + code)
+    return Rubric(RewardConfig(function=f"{tmp_path}/own.py:reward", **settings))
+
+
+def test_an_exception_costs_only_its_own_prompt_the_reward(tmp_path):
+    rubric = own(tmp_path, "def reward(value, **_): return [1 / number for number in value]")
+    scores = rubric.score(
+        [Answer(prompt, "", [], {"Value": number}) for prompt, number in zip("aabb", (1, 2, 4, 0), strict=True)]
+    )
+    assert [score.reward for score in scores] == [1, 0.5, None, None]
+    assert [score.error for score in scores][1:3] == [None, "reward reward raised ZeroDivisionError: division by zero"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def reward(**_):\n while True:\n  try: time.sleep(99)\n  except Exception: pass",
+        "def reward(**_): re.match('(a+)+b', 'a' * 99)",
+        "async def reward(**_): await asyncio.sleep(99)",
+        "def reward(**_): signal.alarm(0); time.sleep(99)",
+    ],
+    ids=range(4),
+)
+def test_a_hang_is_interrupted_and_counted(tmp_path, code):
+    scores = own(tmp_path, code, timeout_seconds=0.2).score(answers(1))
+    assert scores[0].error == "reward reward took over reward.timeout_seconds=0.2"
+
+
+def test_async_rewards_keep_one_event_loop(tmp_path):
+    rubric = own(
+        tmp_path, "loops = set()\nasync def reward(**_): loops.add(asyncio.get_running_loop()); return [len(loops)]"
+    )
+    assert [rubric.score(answers(1))[0].reward for _ in range(2)] == [1, 1]
+
+
+def test_open_r1s_rewards_go_by_their_names():
+    names = ["accuracy", "format", "tag_count", "cosine", "length", "repetition_penalty"]
+    config = RewardConfig({name: Component() for name in names} | {"cosine": Component(args={"max_len": 100})})
+    texts = ["<think>\nso\n</think>\n<answer>\n7\n</answer>".ljust(50), "7".rjust(100), "8 8 8 8".ljust(25)]
+    scores = Rubric(config).score([Answer("?", text, [0], {"Solution": "So $\\boxed{7}$."}) for text in texts])
+    assert [list(score.parts.values()) for score in scores] == [
+        pytest.approx(parts)
+        for parts in (
+            [1, 1, 0.75, 0.75, 1 / 6, 0],
+            [1, 0, 0, 0.5, -0.5, 0],
+            [0, 0, 0, -0.25 + 0.25 * 0.5**0.5, 0, -0.5],
+        )
+    ]
+    with pytest.raises(InputError, match="Did you mean accuracy"):
+        Rubric(RewardConfig({"acuracy": Component()}))

@@ -5,6 +5,7 @@ import sqlite3
 import psutil
 import pytest
 
+from rewards.catalogue import NAMED
 from rewards.config import Component, RewardConfig, SqlConfig
 from rewards.rubric import Answer, Rubric
 from rewards.sql.gold import cuts_a_tie, gold_results
@@ -120,7 +121,7 @@ def test_a_limit_that_cuts_a_tie_is_found(database):
 
 
 def score(database, reward, gold, text, tokens=1, match="set", **args):
-    config = RewardConfig({"it": Component(f"rewards.sql.reward.{reward}", args=args)}, sql=SqlConfig(match))
+    config = RewardConfig({"it": Component(NAMED[reward.lower()][0], args=args)}, sql=SqlConfig(match))
     return Rubric(config).score([Answer("", text, [0] * tokens, {"db_path": str(database), "gold_sql": gold})])[0]
 
 

@@ -1,0 +1,64 @@
+"""Prepared datasets are kept in the user's cache, so that only the first plan pays for reading and tokenising."""
+
+import atexit
+import contextlib
+import functools
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from algorithms.data.stored import EXAMPLES, Splits, Writer
+from algorithms.data.task import Findings
+from rewards.support.files import appearing_whole, cache_dir, read_json, write_json
+
+KEPT_DAYS = 30  # since its last use. A run has a copy of its own.
+_ABOUT = "about.json"
+
+
+@dataclass
+class Prepared:
+    splits: Splits
+    findings: Findings
+    fingerprint: str  # changes when the rows or their databases do
+
+
+def cached(key: str | None, write: Callable[[Writer, Findings], str]) -> Prepared:
+    """`write` fills both in and returns the fingerprint. Without a key, its work lasts as long as this process."""
+    folder = _home() / key if key else Path(tempfile.mkdtemp(dir=_scratch()), "data")
+    if not (folder / EXAMPLES).exists():
+        _forget_unused()
+        with appearing_whole(folder) as scratch:
+            findings, writer = Findings(), Writer(scratch)
+            with writer.file:
+                write_json(scratch / _ABOUT, {"fingerprint": write(writer, findings), "findings": vars(findings)})
+    with contextlib.suppress(OSError):
+        folder.touch()
+    about, findings = read_json(folder / _ABOUT), Findings()
+    findings.dropped.update(about["findings"]["dropped"])
+    findings.flagged.update(about["findings"]["flagged"])
+    return Prepared(Splits.read(folder / EXAMPLES), findings, about["fingerprint"])
+
+
+def _home() -> Path:
+    home = cache_dir() / "data"
+    with contextlib.suppress(OSError):
+        home.mkdir(parents=True, exist_ok=True)
+    return home if os.access(home, os.W_OK) else _scratch()
+
+
+@functools.cache
+def _scratch() -> Path:
+    folder = tempfile.mkdtemp(prefix="rl-launch-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def _forget_unused() -> None:
+    with contextlib.suppress(OSError):
+        for folder in _home().iterdir():
+            if time.time() - folder.stat().st_mtime > KEPT_DAYS * 86_400:
+                shutil.rmtree(folder.rename(folder.with_name(f".old{folder.name}")))

@@ -1,0 +1,55 @@
+"""Passages that a run needs besides its examples: what SEARCH looks in, and what TF-IDF is fitted on."""
+
+import re
+from collections.abc import Container
+from pathlib import Path
+
+from algorithms.config.job import Recipe
+from algorithms.data.sources import Row, Source
+from rewards.support.errors import InputError
+from rewards.support.files import read_text
+
+
+def named_corpora(recipe: Recipe) -> dict[str, tuple[str, str]]:
+    """By their use: the setting, and its value."""
+    named = {
+        "search": ("rollout.tools.search_corpus", recipe.rollout.tools.search_corpus),
+        "tfidf": ("reward.reconstruction.tfidf_corpus", recipe.reward.reconstruction.tfidf_corpus),
+    }
+    return {use: (key, path) for use, (key, path) in named.items() if path}
+
+
+def read_corpora(recipe: Recipe, held_out: Container[str] = ()) -> dict[str, list[str]]:
+    """A corpus that is the dataset itself leaves out the held-out rows, which are given by their sources."""
+    data = recipe.dataset
+    own = Source(data.path or "", data.split, data.subset, data.revision)
+    return {
+        use: read_corpus(key, own, () if data.eval_path else held_out)
+        if path == data.path
+        else read_corpus(key, Source(path))
+        for use, (key, path) in named_corpora(recipe).items()
+    }
+
+
+def read_corpus(key: str, source: Source, without: Container[str] = ()) -> list[str]:
+    """A text file's passages between empty lines, or each row's text. `key` is the setting that names them."""
+    path = source.path
+    if path.lower().endswith(".txt"):
+        texts = re.split(r"\n\s*\n", read_text(Path(path)))
+    else:
+        try:
+            texts = [_passage(row) for row in source.rows(expected=_BODIES) if row.source not in without]
+        except InputError as error:
+            raise InputError(f"{key}={path} cannot be used. {str(error).replace('dataset.path', key)}") from error
+    passages = [text.strip() for text in texts if re.search(r"[^\W_]", text)]
+    if not passages:
+        raise InputError(f"{key}={path} holds no text. Give a file of passages.")
+    return passages
+
+
+_BODIES = ("text", "contents", "content", "passage", "document", "solution", "output", "answer")
+
+
+def _passage(row: Row) -> str:
+    question, body = row.find("problem", "question", "input", "title", kind=str), row.text(*_BODIES)
+    return f"{question}\n{body}" if question else body

@@ -1,0 +1,36 @@
+"""The lines of a user's text file, as editors and spreadsheets save it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rewards.support.errors import InputError
+from rewards.support.files import encoding_of
+
+MAX_LINE = 256 * 2**20
+
+
+def lines_of(file: Path) -> Iterator[str]:
+    """With their ends, which are all turned into a line feed."""
+    try:
+        with file.open("rb") as raw:
+            encoding = encoding_of(raw.read(4))
+        with file.open(encoding=encoding, errors="surrogateescape") as text:
+            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE), ""), 1):
+                if len(line) == MAX_LINE:
+                    raise InputError(
+                        f"{file} line {number} is over the limit of {MAX_LINE >> 20} MB. Save a row per line."
+                    )
+                if "\0" in line or not (line.isascii() or _is_text(line)):
+                    raise InputError(f"{file} line {number} is not UTF-8 text. Save the file as UTF-8.")
+                yield line
+    except UnicodeError as error:
+        raise InputError(f"{file} is damaged UTF-16. Save the file as UTF-8.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
+
+
+def _is_text(line: str) -> bool:
+    try:
+        return bool(line.encode())
+    except UnicodeEncodeError:  # it holds bytes that could not be decoded
+        return False

@@ -1,0 +1,81 @@
+"""CSV and TSV. Every cell is text, so an answer of 007 stays 007."""
+
+import contextlib
+import csv
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from algorithms.data.files.lines import lines_of
+from rewards.support.columns import normal
+from rewards.support.errors import InputError
+
+DELIMITERS = ",;\t|"
+MAX_CELL = 16 * 2**20
+LOOKED_AT = 100  # lines, in which the header must be
+
+
+class Layout(NamedTuple):
+    delimiter: str
+    above: int  # lines before the header: a title, or Excel's sep=;
+    names: list[str]
+    is_spaced: bool  # as in `prompt, answer`
+
+    def read(self, lines: Iterable[str]) -> Any:
+        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.is_spaced, strict=True)
+
+
+def read_table(file: Path, expected: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """`expected` are names of which the header probably has one. They tell it from a title."""
+    csv.field_size_limit(MAX_CELL)
+    lines = lines_of(file)
+    start = list(itertools.islice(lines, LOOKED_AT))
+    if (layout := _layout(start, expected, "\t" if file.suffix.lower() == ".tsv" else ",")) is None:
+        return
+    names = layout.names
+    for name in {name for name in names if name and names.count(name) > 1}:
+        raise InputError(f"{file} line {layout.above + 1} names the column {name} twice. Rename one.")
+    reader, line = layout.read(itertools.chain(start[layout.above + 1 :], lines)), layout.above + 2
+    while True:
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise InputError(
+                f"{file} line {line} cannot be read ({error}). A cell that starts with a quote must end with one, and "
+                'a quote inside it is written "".'
+            ) from error
+        if cells is None:
+            return
+        if any(map(str.strip, cells)) and not (normal(cells[0]) == names[0] and list(map(normal, cells)) == names):
+            if any(map(str.strip, cells[_width(names) :])) or len(cells) < _width(names):
+                raise InputError(
+                    f"{file} line {line} has {len(cells)} cells, and the header on line {layout.above + 1} has "
+                    f"{_width(names)}. Give it one for each column, and quote any that holds a {layout.delimiter!r}."
+                )
+            yield f"line {line}", {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        line = layout.above + 2 + reader.line_num
+
+
+def _width(cells: list[str]) -> int:
+    """Without the empty columns that spreadsheets leave on the right."""
+    return max((at + 1 for at, cell in enumerate(cells) if cell.strip()), default=0)
+
+
+def _layout(lines: list[str], expected: Collection[str], usual: str) -> Layout | None:
+    """The first line that has an expected name, or else the first of those that name the most columns."""
+
+    def merit(layout: Layout) -> tuple[Any, ...]:
+        named = [name for name in layout.names if name]
+        if not set(named).isdisjoint(expected):
+            return 1, -layout.above, len(named), layout.delimiter == usual
+        return 0, min(len(named), 2), -layout.above, len(named), layout.delimiter == usual
+
+    candidates = []
+    for (above, line), delimiter in itertools.product(enumerate(lines), DELIMITERS):
+        with contextlib.suppress(csv.Error):
+            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+            if _width(cells):
+                is_spaced = 0 < line.count(f"{delimiter} ") == line.count(delimiter)
+                candidates.append(Layout(delimiter, above, list(map(normal, cells)), is_spaced))
+    return max(candidates, key=merit, default=None)

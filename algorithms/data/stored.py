@@ -1,0 +1,119 @@
+"""Prepared examples on disk. Only a line's offset stays in memory, so a million rows take a few megabytes."""
+
+import hashlib
+import json
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from algorithms.data.examples import Example
+from rewards.support.files import read_json, write_json
+
+EXAMPLES = "examples.jsonl"
+CENSUS = "census.json"  # beside it
+
+
+class Stored(Sequence[Example]):
+    def __init__(self, file: Path, offsets: "array[int]") -> None:
+        self.file, self.offsets = file, offsets
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = list(
+            Stored(self.file, self.offsets[index] if isinstance(index, slice) else array("q", [self.offsets[index]]))
+        )
+        return found if isinstance(index, slice) else found[0]
+
+    def __iter__(self) -> Iterator[Example]:
+        with self.file.open("rb") as lines:
+            for offset in self.offsets:
+                lines.seek(offset)
+                fields = json.loads(lines.readline())
+                del fields["split"]
+                yield Example(**fields)
+
+    def __add__(self, other: "Stored") -> "Stored":
+        return Stored(self.file, self.offsets + other.offsets)
+
+
+@dataclass
+class Census:
+    """What would otherwise take a pass over all examples."""
+
+    lengths: list[list[int]]  # of prompts in tokens, shortest first, each with how many have it
+    highest_token: int
+    parts: dict[str, int]  # the training examples of each dataset of a mixture, which lie in this order
+    digest: str
+
+    @property
+    def longest_prompt(self) -> int:
+        return self.lengths[-1][0] if self.lengths else 0
+
+    @property
+    def median_prompt(self) -> int:
+        left = sum(count for _, count in self.lengths) / 2
+        return next(length for length, count in self.lengths if (left := left - count) <= 0)
+
+
+@dataclass
+class Splits:
+    train: Stored
+    held_out: Stored
+    census: Census
+    corpora: dict[str, list[str]] = field(default_factory=dict)  # other texts that the job needs, by their use
+
+    @property
+    def everything(self) -> Stored:
+        return self.train + self.held_out
+
+    @property
+    def file(self) -> Path:
+        return self.train.file
+
+    @classmethod
+    def read(cls, file: Path) -> "Splits":
+        census = Census(**read_json(file.with_name(CENSUS)))
+        splits, offset = cls(Stored(file, array("q")), Stored(file, array("q")), census), 0
+        with file.open("rb") as lines:
+            for line in lines:
+                if line.startswith(b'{"split": '):
+                    (splits.train if line.startswith(b'{"split": "train"') else splits.held_out).offsets.append(offset)
+                else:
+                    passage = json.loads(line)
+                    splits.corpora.setdefault(passage["corpus"], []).append(passage["text"])
+                offset += len(line)
+        return splits
+
+
+class Writer:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.file, self.content = folder, (folder / EXAMPLES).open("wb"), hashlib.sha256()
+        self.lengths: Counter[int] = Counter()
+        self.parts: Counter[str] = Counter()
+        self.highest_token = 0
+
+    def add(self, split: str, example: Example, part: str = "") -> None:
+        self._write({"split": split, **vars(example)})
+        self.lengths[len(example.prompt_ids)] += 1
+        self.parts[part] += split == "train"
+        self.highest_token = max(self.highest_token, max(example.prompt_ids, default=0))
+
+    def finish(self, corpora: dict[str, list[str]]) -> Census:
+        for name, texts in corpora.items():
+            for text in texts:
+                self._write({"corpus": name, "text": text})
+        self.file.close()
+        lengths = [list(pair) for pair in sorted(self.lengths.items())]
+        census = Census(lengths, self.highest_token, dict(self.parts), self.content.hexdigest()[:16])
+        write_json(self.folder / CENSUS, vars(census))
+        return census
+
+    def _write(self, fields: dict[str, Any]) -> None:
+        line = json.dumps(fields, default=str).encode() + b"\n"
+        self.file.write(line)
+        self.content.update(line)

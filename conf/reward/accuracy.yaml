@@ -1,0 +1,2 @@
+components:
+  accuracy: {weight: 1.0}

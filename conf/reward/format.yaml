@@ -1,0 +1,2 @@
+components:
+  format: {weight: 1.0}

@@ -1,0 +1,2 @@
+components:
+  length: {weight: 1.0}

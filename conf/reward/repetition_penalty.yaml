@@ -1,0 +1,2 @@
+components:
+  repetition_penalty: {weight: 1.0}

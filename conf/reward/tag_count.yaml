@@ -1,0 +1,2 @@
+components:
+  tag_count: {weight: 1.0}

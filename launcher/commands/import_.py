@@ -1,0 +1,62 @@
+"""launch import."""
+
+import json
+import textwrap
+from argparse import Namespace
+from collections import defaultdict
+from pathlib import Path
+
+from launcher.commands.selection import split_words
+from launcher.config.composition import Composer
+from launcher.importing.conversion import convert
+from launcher.importing.draft import MAPPED, NO_EFFECT, UNSUPPORTED, Draft
+from launcher.importing.experiment import as_yaml, warnings_of
+from launcher.terminal import say, warn
+from rewards.support.errors import InputError
+from rewards.support.files import write_text
+
+
+def main(args: Namespace) -> int:
+    _, names, _ = split_words(args)
+    if len(names) != 1:
+        raise InputError("Name one file: launch import FILE -o DIR/experiment/NAME.yaml")
+    if args.gpus is not None and args.gpus < 1:
+        raise InputError(f"--gpus {args.gpus} must be at least 1.")
+    file, output = Path(names[0]).expanduser(), args.output and Path(args.output).expanduser()
+    if output and (output.absolute().parent.name != "experiment" or output.suffix != ".yaml"):
+        raise InputError(f"Hydra would not find {output}. Write -o DIR/experiment/NAME.yaml.")
+    if output and output.stem in Composer().options("experiment"):
+        warn(f"warning: experiment={output.stem} is built in, and that one wins. Rename the file before you run it.")
+    draft = convert(file, args.gpus, args.trl)
+    text = as_yaml(draft, file.name)
+    if output:
+        if output.exists() and output.read_bytes() != text.encode() and not args.force:
+            raise InputError(f"{output} exists, and differs. Choose another name, or add --force to replace it.")
+        write_text(output, text)
+    if args.json:
+        keys = {key: draft.fates[key]._asdict() for key in draft.given}
+        print(json.dumps({"format": draft.format, "yaml": text, "notes": draft.notes, "keys": keys}, indent=2))
+    elif output:
+        say(f"{file.name} is {draft.format}.\n{_account(draft)}")
+        say("".join(f"\nNote: {note}" for note in draft.notes))
+        say(f"\nWrote {output}. Next: launch plan --config-dir {output.parent.parent} experiment={output.stem}")
+    else:
+        print(text, end="")
+        warn(_account(draft))
+    if warnings := warnings_of(draft):
+        warn("\nWARNING: training will differ from the original's, because these are unsupported:")
+        warn("\n".join(f"  {warning}" for warning in warnings))
+    return 0
+
+
+def _account(draft: Draft) -> str:
+    lines = []
+    for kind in (MAPPED, NO_EFFECT, UNSUPPORTED):
+        keys = defaultdict(list)
+        for key in (key for key in draft.given if draft.fates[key].kind == kind):
+            keys[draft.fates[key].detail].append(key)
+        lines += [f"\n{kind.capitalize()} ({sum(map(len, keys.values()))}):"] * bool(keys)
+        for detail, names in keys.items():
+            line = f"{', '.join(names)} -> {detail}" if kind == MAPPED else f"{detail}: {', '.join(names)}"
+            lines += textwrap.wrap(line, 118, initial_indent="  ", subsequent_indent="    ", break_long_words=False)
+    return "\n".join(lines)

@@ -1,0 +1,67 @@
+"""Apply a format's table to a config. Every key ends as mapped, without effect here, or unsupported."""
+
+import fnmatch
+import math
+from pathlib import Path
+from typing import Any
+
+from launcher.importing import converters
+from launcher.importing.draft import MAPPED, NO_EFFECT, UNSUPPORTED, Draft, Fate
+from launcher.importing.reading import read_config
+from launcher.importing.tables import Rule, era_of, table_for
+
+_OFF = (None, False, "no", "", [], {})
+
+
+def convert(file: Path, gpus: int | None = None, version: str | None = None) -> Draft:
+    given = read_config(file)
+    table = table_for(given, file)
+    era, defaults = era_of(table, given, version)
+    defaults |= {new: given[old] for old, new in table.get("old_names", {}).items() if old in given}
+    name, notes = table["name"], list(table.get("notes", ()))
+    if era:
+        name += f", read as TRL {era}"
+        notes += [f"Its keys suggest TRL {era}, whose defaults and batch sizes are used. --trl names another."] * (
+            not version
+        )
+    draft = Draft(given, defaults, gpus, name, dict(table["groups"]), dict(table.get("fixed", {})), notes)
+    for pattern, rule in table["keys"].items():  # in the table's order, since some build on others
+        for key in fnmatch.filter(defaults | given, pattern) if "*" in pattern else [pattern]:
+            if key not in draft.fates and (key in given or key in defaults):
+                _apply(rule, key, draft)
+    for old, new in table.get("old_names", {}).items():
+        draft.say(old, Fate(NO_EFFECT, f"{new} replaces it") if new in given else Fate(MAPPED, f"as {new}"))
+    for key in (key for key in given if key not in draft.fates):
+        reasons = (
+            why for why, keys in table["no_effect"].items() if any(fnmatch.fnmatch(key, k) for k in keys.split())
+        )
+        reason = next(reasons, "it is not set" if draft.value(key) in (None, [], {}) else None)
+        draft.say(key, Fate(NO_EFFECT, reason) if reason else Fate(UNSUPPORTED, "this key is not known", True))
+    return draft
+
+
+def _apply(rule: Rule, key: str, draft: Draft) -> None:
+    value = draft.value(key)
+    if rule.when and (draft.value(rule.when.lstrip("!")) in _OFF) != rule.when.startswith("!"):
+        state = "on" if rule.when.startswith("!") else "off"
+        draft.say(key, Fate(NO_EFFECT, f"{rule.when.lstrip('!')} is {state}"))
+    elif value in rule.skip:
+        draft.say(key, Fate(NO_EFFECT, "it is not set"))
+    elif rule.by:
+        getattr(converters, rule.by)(draft, key)
+    elif rule.only is not None and (value in rule.only or value in (None, [], {})):
+        draft.say(key, Fate(NO_EFFECT, "that is how it works here"))
+    elif _is_among(value, rule.cases):
+        draft.set(key, rule.cases[value])
+    elif rule.to:
+        value = rule.rename[value] if _is_among(value, rule.rename) else (draft.defaults | draft.given)[key]
+        if rule.updates and isinstance(count := draft.value(key), int | float) and 1 <= count < math.inf:
+            value = count / draft.updates_per_step
+            value = max(value, 1) if rule.to == "train.warmup_steps" else math.ceil(value)
+        draft.set(key, dict.fromkeys([rule.to] if isinstance(rule.to, str) else rule.to, value))
+    else:
+        draft.say(key, Fate(UNSUPPORTED, rule.why, changes_training=not rule.harmless))
+
+
+def _is_among(value: Any, choices: dict[Any, Any]) -> bool:
+    return not isinstance(value, list | dict | set) and value in choices

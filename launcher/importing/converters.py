@@ -1,0 +1,154 @@
+"""The conversions that a table cannot state. A rule names one with `by`."""
+
+import math
+from typing import Any
+
+from algorithms.config.intervals import parse_duration
+from launcher.importing.draft import MAPPED, NO_EFFECT, UNSUPPORTED, Draft, Fate
+from launcher.importing.reading import decoded
+from rewards.catalogue import NAMED
+from rewards.support.errors import InputError
+from rewards.support.plugins import short_name
+
+_RANKS = ["num_processes", "world_size"]
+_OLD_REWARDS = {"qatch_metrics": "qatch", "execution_accuracy": "execution", "len": "length"}
+_REWARD_OPTIONS = {  # the key of each argument
+    "cosine": {
+        name: f"cosine_{name}"
+        for name in ("max_len", "min_value_correct", "max_value_correct", "min_value_wrong", "max_value_wrong")
+    },
+    "repetition_penalty": {"ngram_size": "repetition_n_grams", "max_penalty": "repetition_max_penalty"},
+}
+
+
+def _ranks(draft: Draft) -> int:
+    stated = next((key for key in _RANKS if draft.value(key) is not None), None)
+    if not (draft.gpus or stated):
+        raise InputError(
+            "The file does not say how many GPUs trained, and the size of a step depends on it"
+            + " (_n_gpu counts those of one process)" * ("_n_gpu" in draft.given)
+            + ". Add --gpus N, without any that only ran vLLM."
+        )
+    return draft.gpus or draft.count(stated or "")
+
+
+def rows_per_step(draft: Draft, key: str) -> None:
+    rows = draft.count(key) * draft.count("gradient_accumulation_steps", 1) * _ranks(draft)
+    draft.set([key, "gradient_accumulation_steps", *_RANKS], {"train.prompts_per_step": rows})
+
+
+def grpo_batch(draft: Draft, key: str) -> None:
+    """TRL's batch counts completions, and its steps count updates. Version 0.14's batch counted prompts."""
+    if draft.defaults.get("batch_counts_prompts"):
+        return rows_per_step(draft, key)
+    group, accumulated = draft.count("num_generations"), draft.count("gradient_accumulation_steps")
+    per_pass = draft.count(key) * _ranks(draft)
+    completions = draft.count("generation_batch_size", per_pass * draft.count("steps_per_generation", accumulated))
+    if completions % group:
+        raise InputError(
+            f"On {_ranks(draft)} GPUs a rollout has {completions} completions, which are no whole groups of {group}, "
+            "so TRL would not have run it. Check --gpus."
+        )
+    settings = {"train.prompts_per_step": completions // group}
+    settings |= {"algo.mini_batch_size": per_pass * accumulated} if completions > per_pass * accumulated else {}
+    draft.updates_per_step = draft.count("num_iterations", 1) * completions / (per_pass * accumulated)
+    draft.set([key, "gradient_accumulation_steps", "steps_per_generation", "generation_batch_size", *_RANKS], settings)
+
+
+def game_batch(draft: Draft, key: str) -> None:
+    documents = draft.count(key) * _ranks(draft)
+    passed = draft.count("per_device_train_batch_size", 1) * draft.count("gradient_accumulation_steps", 1)
+    update = draft.count("effective_batch_size", passed * _ranks(draft))
+    draft.updates_per_step = draft.count("mini_epoch") * math.ceil(documents * draft.count("n_generate") / update)
+    keys = [key, "effective_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps", *_RANKS]
+    draft.set(keys, {"train.prompts_per_step": documents, "algo.mini_batch_size": update})
+
+
+def rollout_limit(draft: Draft, key: str) -> None:
+    draft.set(key, {"train.max_steps": min(draft.count(key), draft.settings.get("train.max_steps", math.inf))})
+
+
+def logging_interval(draft: Draft, key: str) -> None:
+    if parse_duration(str(draft.value(key))):
+        draft.settings["train.logging_steps"] = 10
+        draft.say(key, Fate(UNSUPPORTED, "metrics are logged by steps, here every 10"))
+    else:
+        draft.set(key, {"train.logging_steps": math.ceil(draft.count(key) / draft.updates_per_step)})
+
+
+def room_for_documents(draft: Draft, key: str) -> None:
+    draft.set(key, {"dataset.max_prompt_length": draft.count(key) - 128})
+
+
+def ranking(draft: Draft, key: str) -> None:
+    """From entries such as xsum/rouge2___2.0."""
+    entries = (str(entry).rpartition("/")[2].partition("___") for entry in draft.items(key))
+    weights = {name: decoded(weight or "1") for name, _, weight in entries}
+    metrics = [metric for metric in ("rouge", "bertscore") if any(name.startswith(metric) for name in weights)]
+    draft.set(key, {"eval.metrics": metrics, **{f"eval.best.{name}": weight for name, weight in weights.items()}})
+
+
+def own_tokenizer(draft: Draft, key: str) -> None:
+    if draft.value(key) in (None, draft.settings.get("model.path")):
+        draft.say(key, Fate(NO_EFFECT, "it is the model's own"))
+    else:
+        draft.set(key, {"model.tokenizer": draft.value(key)})
+
+
+def trackers(draft: Draft, key: str) -> None:
+    named = [name for name in draft.items(key) if name not in (None, "all")]
+    draft.set(key, {"train.report_to": [name for name in named if name in ("wandb", "tensorboard")]})
+    if others := [str(name) for name in named if name not in ("wandb", "tensorboard")]:
+        draft.say(key, Fate(UNSUPPORTED, f"only W&B and TensorBoard are written, not {', '.join(others)}"))
+
+
+def subset(draft: Draft, key: str) -> None:
+    names = [name for name in draft.items(key) if name not in ("all", "default")]
+    if len(names) > 1:
+        draft.say(key, Fate(UNSUPPORTED, "write several subsets as a dataset.mixture", changes_training=True))
+    else:
+        draft.set(key, {"dataset.subset": names[0] if names else None})
+
+
+def prompt_column(draft: Draft, key: str) -> None:
+    if draft.value(key) in ("problem", "question", "prompt"):
+        draft.say(key, Fate(NO_EFFECT, "a column of that name is found by itself"))
+    else:
+        expected = "problem" if draft.groups["dataset"] == "math" else "prompt"
+        draft.set(key, {f"dataset.columns.{expected}": draft.value(key)})
+
+
+def rewards(draft: Draft, key: str) -> None:
+    """They also tell what kind of dataset this is."""
+    names = [_OLD_REWARDS.get(str(name), short_name(str(name))) for name in draft.items(key)]
+    if not names and draft.given.keys() & {"dataset_configs", "dataset_prompt_column"}:
+        names = ["accuracy", "format"]  # the default of open-r1's script
+    if not names:
+        draft.notes.append("The file names no reward, so its script held it. Add reward.function=file.py:name.")
+    weights = draft.items("reward_weights") or [1.0] * len(names)
+    if names and len(weights) != len(names):
+        raise InputError(f"reward_weights has {len(weights)} values for {len(names)} rewards. Give one for each.")
+    if odd := [name for name in names if not name.isidentifier()]:
+        raise InputError(f"{key} has {odd[0]!r:.40}, which is no name of a function. Mend the file.")
+    settings: dict[str, Any] = {}
+    for name, weight in zip(names, weights, strict=False):
+        settings[f"reward.components.{name}.weight"] = decoded(weight)
+        for argument, option in _REWARD_OPTIONS.get(name, {}).items():
+            if option in draft.given:
+                draft.set(option, {f"reward.components.{name}.args.{argument}": draft.value(option)})
+    draft.set([key, "reward_weights"], settings)
+    if not names:
+        draft.say("reward_weights", Fate(UNSUPPORTED, "they are of rewards that the file does not name", True))
+    if unknown := [name for name in names if name not in NAMED]:
+        fixes = " ".join(f"+reward.components.{name}._target_=file.py:{name}" for name in unknown)
+        draft.say(key, Fate(UNSUPPORTED, f"{', '.join(unknown)} is not built in. Supply it with {fixes}", True))
+    if {"qatch", "execution"} & {*names}:
+        draft.groups["dataset"] = "bird"
+    elif {"accuracy", "cosine", "length"} & {*names}:
+        draft.groups["dataset"] = "math"
+        draft.settings["dataset.prompt_template"] = "{problem}"
+
+
+def schedule_option(draft: Draft, key: str) -> None:
+    draft.settings[f"train.lr_scheduler_kwargs.{key.rpartition('.')[2]}"] = draft.value(key)
+    draft.say(key, Fate(MAPPED, "train.lr_scheduler_kwargs"))

@@ -1,0 +1,96 @@
+"""Write a draft as an experiment file: the options that suit it, and only the settings that differ from theirs."""
+
+import re
+import tempfile
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher.config.composition import CONF, Composer
+from launcher.config.schema import RunConfig, flatten, to_plain
+from launcher.config.secrets import refuse_secrets
+from launcher.config.settings import settings_of
+from launcher.config.validation import validate
+from launcher.importing.draft import Draft
+from launcher.importing.reading import decoded
+from rewards.catalogue import NAMED
+from rewards.support.errors import InputError
+from rewards.support.files import write_text
+
+
+def warnings_of(draft: Draft) -> list[str]:
+    """One for each key without which training is not the same."""
+    fates = ((key, fate) for key, fate in draft.fates.items() if fate.changes_training)
+    return [f"{key}={draft.given[key]!r:.60}: {fate.detail}" for key, fate in fates]
+
+
+def as_yaml(draft: Draft, source_name: str) -> str:
+    groups = {"model": _preset(draft.settings.get("model.path"))} | draft.groups
+    composer = Composer()
+    base = composer.finish(composer.compose([f"{group}={option}" for group, option in groups.items()]), check=False)
+    known, tree = flatten(to_plain(base)), {}
+    for key, value in _typed(draft.settings, base).items():
+        if isinstance(value, dict) and value != {"setting": "dataset.path"}:
+            raise InputError(f"{source_name} gives {key} the value {value!r:.40}, where it takes one value. Mend it.")
+        if key not in known or known[key] != value:
+            *sections, name = key.split(".")
+            node = tree
+            for section in sections:
+                node = node.setdefault(section, {})
+            node[name] = _as_text(value)
+    remarks = [f"Imported from {source_name}: {draft.format}.", *draft.notes]
+    remarks += [f"NOT CARRIED OVER: {warning}" for warning in warnings_of(draft)]
+    comment = [
+        line
+        for remark in remarks
+        for line in textwrap.wrap(re.sub(r"[^ -~]|@(?=\w+ )", "?", remark), 118, subsequent_indent="  ")
+    ]
+    defaults = {"defaults": [{f"override /{group}": option} for group, option in groups.items()]}
+    body = yaml.safe_dump(defaults | tree, sort_keys=False, allow_unicode=True, width=118)
+    text = "".join(f"# {line}\n" for line in ["@package _global_", *comment]) + body
+    refuse_secrets(source_name, text, [])
+    _check(text, source_name, [name for name in tree.get("reward", {}).get("components", ()) if name not in NAMED])
+    return text
+
+
+def _preset(path: Any) -> str:
+    presets = {
+        yaml.safe_load(file.read_bytes())["model"]["path"]: file.stem for file in (CONF / "model").glob("*.yaml")
+    }
+    return presets.get(str(path), "smol135m")
+
+
+def _typed(settings: dict[str, Any], base: RunConfig) -> dict[str, Any]:
+    """Other tools write numbers as strings, and one name where we take a list."""
+    hints = {setting.key: str(setting.hint) for setting in settings_of(base)}
+    typed = {}
+    for key, value in settings.items():
+        hint = hints.get(key, "")
+        is_text = hint in ("<class 'str'>", "str | None") and value not in (None, "None")
+        value = value if isinstance(value, dict) else str(value) if is_text else decoded(value)
+        if hint.startswith(("list", "typing.Annotated[list")) and isinstance(value, str):
+            value = [value]
+        typed[key] = int(value) if isinstance(value, float) and value.is_integer() and "int" in hint else value
+    return typed
+
+
+def _as_text(value: Any) -> Any:
+    """OmegaConf would take ${…} for a setting's name."""
+    if isinstance(value, dict) and value.keys() == {"setting"}:  # a table's way to name one
+        return f"${{{value['setting']}}}"
+    if isinstance(value, list):
+        return list(map(_as_text, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _check(text: str, source_name: str, unknown_rewards: list[str]) -> None:
+    stand_ins = [f"+reward.components.{name}._target_=yours.py:it" for name in unknown_rewards]
+    with tempfile.TemporaryDirectory() as folder:
+        write_text(Path(folder, "experiment", "imported.yaml"), text)
+        try:
+            composer = Composer(folder)
+            validate(composer.finish(composer.compose(["experiment=imported", *stand_ins]), check=False))
+        except InputError as error:
+            raise InputError(f"{source_name} gives settings that cannot run. Mend them there.\n{error}") from error

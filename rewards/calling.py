@@ -1,0 +1,70 @@
+"""Call someone's reward function as TRL would, sync or async, and for a limited time."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rewards.support.columns import Columns
+
+
+class TookTooLong(BaseException):
+    """Not an Exception, which the function's own retry loop would swallow."""
+
+
+def call(function: Callable[..., Any], arguments: dict[str, Any], seconds: float | None) -> Any:
+    columns = Columns(arguments)
+    for name in inspect.signature(function).parameters:  # `answer` finds a column headed Answer
+        with contextlib.suppress(KeyError):
+            arguments = arguments | {name: columns[name]}
+    with _time_limit(seconds):
+        result = function(**arguments)
+        if not inspect.isawaitable(result):
+            return result
+        task = asyncio.ensure_future(result, loop=_event_loop())
+        try:
+            return _event_loop().run_until_complete(task)
+        finally:
+            task.cancel()
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls: a client that the user's file made stays bound to the first loop that it was used in."""
+    return asyncio.new_event_loop()
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float | None) -> Iterator[None]:
+    """The function stays on the main thread, and SIGALRM stays free, because rewards built on math-verify need both.
+
+    A timer thread interrupts a function that waits. One that computes may starve that thread, so CPU time does too.
+    """
+    if seconds is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    deadline, done, main = time.monotonic() + seconds, threading.Event(), threading.get_ident()
+
+    def interrupt(*_: object) -> None:
+        if not done.is_set() and time.monotonic() >= deadline:
+            raise TookTooLong
+
+    def knock() -> None:
+        done.wait(seconds)
+        while not done.is_set():
+            signal.pthread_kill(main, signal.SIGVTALRM)
+            done.wait(1)
+
+    signal.signal(signal.SIGVTALRM, interrupt)  # it stays, since a last knock may be on its way
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 1)
+    threading.Thread(target=knock, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)

@@ -1,0 +1,15 @@
+"""The rewards that can be asked for by name. The first six are open-r1's."""
+
+from typing import Any
+
+NAMED: dict[str, tuple[str, dict[str, Any]]] = {  # the target, and its arguments
+    "accuracy": ("rewards.maths.reward.Accuracy", {}),
+    "format": ("rewards.tags.format_reward", {}),
+    "tag_count": ("rewards.tags.tag_count_reward", {}),
+    "cosine": ("rewards.length.Cosine", {}),
+    "length": ("rewards.length.Length", {}),
+    "repetition_penalty": ("rewards.repetition.RepetitionPenalty", {"unit": "words"}),
+    "qatch": ("rewards.sql.reward.Qatch", {}),
+    "execution": ("rewards.sql.reward.Execution", {}),
+    "rouge": ("rewards.summaries.gold.Rouge", {"use_stemmer": False}),
+}
