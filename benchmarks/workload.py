@@ -46,9 +46,14 @@ def write_prompts(file: Path, model: str, tokens: int, rows: int) -> Path:
 
 def run(*words: str) -> tuple[dict[str, Any], list[dict[str, float]]]:
     """Launch a run here, or find it finished. Returns its plan and its log. The last word for a key counts."""
+    from launcher.config.composition import Composer
+    from launcher.config.points import expand
+    from launcher.planning.explanation import as_json
+    from launcher.planning.planner import Planner
+
     given = {word.partition("=")[0]: word for word in " ".join(["hardware=local", *words]).split()}.values()
     subprocess.run([*LAUNCH, *given], check=True, stdout=subprocess.DEVNULL)
-    [plan] = json.loads(subprocess.check_output([*LAUNCH, "plan", "--json", *given]))
+    plan = as_json(Planner().plan(*expand(Composer(), list(given), multirun=False)))
     state = Path(plan["config"]["runs_dir"], plan["id"], "trainer_state.json")
     return plan, json.loads(state.read_text())["log_history"]
 

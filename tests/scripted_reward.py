@@ -7,6 +7,8 @@ import signal
 import time
 from pathlib import Path
 
+RAISING = set()
+
 
 def share_of_a(completions, trainer_state, **_):
     if "RANK" in os.environ:  # not while planning
@@ -16,6 +18,8 @@ def share_of_a(completions, trainer_state, **_):
 
 
 def act(step):
+    if step in RAISING:  # also when it is asked again, a prompt at a time
+        raise ValueError("the scripted grader error")
     script = Path(f"at-step-{step}-rank-{os.environ['RANK']}.json")
     if not script.exists():
         return
@@ -24,7 +28,8 @@ def act(step):
     if action == "exit":
         raise SystemExit("the scripted crash")
     if action == "raise":
-        raise ValueError("the scripted grader error")
+        RAISING.add(step)
+        act(step)
     if action == "die":
         die()
     if action == "die while saving":
@@ -34,11 +39,11 @@ def act(step):
     if action == "generate slowly":
         from algorithms.control import Control
 
-        beat, until = Control.beat, time.monotonic() + 42
+        beat, until = Control.beat, time.monotonic() + 18
 
         def slow_beat(control):
             beat(control)
-            time.sleep(4 * (time.monotonic() < until))
+            time.sleep(2 * (time.monotonic() < until))
 
         Control.beat = slow_beat
     if action == "freeze":

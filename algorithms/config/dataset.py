@@ -80,7 +80,7 @@ class DatasetConfig:
         for name, part in self.mixture.items():
             own = {key: value for key, value in vars(part).items() if hasattr(self, key) and value not in (None, {})}
             own |= {"_target_": KINDS[part.kind]} if part.kind else {}
-            parts[name] = replace(self, mixture={}, **{"subset": None, "revision": None, "eval_path": None} | own)
+            parts[name] = replace(replace(self, mixture={}, subset=None, revision=None), **own)
         return parts or {"": self}
 
     def weighted(self, sizes: dict[str, int]) -> tuple[tuple[int, float], ...]:

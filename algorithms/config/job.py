@@ -62,7 +62,7 @@ class Sizes:
     max_steps: int
     micro_batch_tokens: int
     generation_batch: int
-    micro_batch_size: int  # the completions of full length that those tokens hold
+    micro_batch_size: int = 1  # the completions of full length that those tokens hold
     gradient_checkpointing: bool = False
     engine: str = "builtin"  # or vllm
     vllm_bytes: float = 0  # of each rank's device, if vLLM shares it

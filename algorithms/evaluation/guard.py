@@ -1,5 +1,6 @@
 """Notice a model that gains reward by getting worse. Both limits are relative to the starting model."""
 
+import math
 from collections.abc import Mapping
 
 from algorithms.config.evaluation import EvalConfig
@@ -22,6 +23,7 @@ def drift(start: Mapping[str, float], now: Mapping[str, float]) -> dict[str, flo
 
 def breach(config: EvalConfig, metrics: Mapping[str, float]) -> str | None:
     for name, limit in config.limits.items():
-        if name in metrics and not metrics[name] <= limit:
-            return f"eval_{name} is {metrics[name]:.3g}, over eval.max_{name}={limit:g}"
+        value = metrics.get(name, math.nan)  # the record leaves out what is not finite
+        if metrics and not value <= limit:
+            return f"eval_{name} is {value:.3g}, over eval.max_{name}={limit:g}"
     return None

@@ -92,10 +92,10 @@ def memory_metrics(device: torch.device) -> dict[str, float]:
     return {"peak_memory_gb": int(peak[1]) / 2**20} if peak else {}
 
 
-def total_memory(device: torch.device) -> int:
+def free_and_total_memory(device: torch.device) -> tuple[int, int]:
     if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return psutil.virtual_memory().total
+        return torch.cuda.mem_get_info(device)
+    return psutil.virtual_memory().available, psutil.virtual_memory().total
 
 
 def release_cached_memory(device: torch.device) -> None:

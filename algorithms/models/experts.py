@@ -7,14 +7,15 @@ model, written again for each generated token. Here each token goes through A an
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
-from torch.nn.functional import grouped_mm, one_hot, pad
+from torch.nn.functional import grouped_mm, linear, one_hot, pad
+from torch.overrides import TorchFunctionMode
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,33 @@ def run_experts_directly(model: nn.Module) -> None:
         gains = weight.is_cpu or layer.module is not layer.stack
         if gains and has_kernel and has_usual_layout(layer.stack, weight.element_size()):
             layer.module.forward = functools.partial(_forward, layer)
+    for router in model.modules():
+        if isinstance(router, ParamWrapper) and router.get_param().ndim == 2:
+            router.forward = functools.partial(_route, router, router.forward)
+
+
+def _route(router: Any, pefts_own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """In bfloat16, W + BA would round a small change away. Added to the logits, it counts."""
+    if router.disable_adapters:
+        return pefts_own(*args, **kwargs)
+    with _AddingToLogits(router) as adding:
+        result = router.base_layer(*args, **kwargs)
+    return result if adding.has_added else pefts_own(*args, **kwargs)
+
+
+class _AddingToLogits(TorchFunctionMode):
+    """A router chooses by its logits before it returns them, so they are caught where they are made."""
+
+    def __init__(self, router: Any) -> None:
+        super().__init__()
+        self.router, self.has_added = router, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, router = func(*args, **kwargs or {}), self.router
+        if func is linear and args[1] is router.get_param():
+            down, up = (factor["default"].weight.to(result.dtype) for factor in (router.lora_A, router.lora_B))
+            result, self.has_added = result + linear(linear(args[0], down), up) * router.scaling["default"], True
+        return result
 
 
 def _forward(layer: Experts, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

@@ -67,8 +67,8 @@ def _weight_of(layer: Any, base: Any) -> Tensor | None:
 
 @contextlib.contextmanager
 def _replacing_forward(layer: nn.Module, forward: Any) -> Iterator[None]:
-    before, layer.forward = layer.forward, forward  # type: ignore[method-assign]
+    before, layer.forward = layer.forward, forward
     try:
         yield
     finally:
-        layer.forward = before  # type: ignore[method-assign]
+        layer.forward = before

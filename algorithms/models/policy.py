@@ -1,7 +1,8 @@
 """The policy: a language model that says how likely it finds each token of some completions."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,8 @@ Narrow = Callable[[Tensor, Tensor], Tensor]
 """From scores and their positions in a completion to those scores with -inf for what cannot be drawn."""
 
 
-class Outputs(NamedTuple):
+@dataclass(frozen=True)
+class Outputs:
     """At each completion token: [completions, longest], padded with 0."""
 
     logprobs: Tensor
@@ -37,6 +39,13 @@ class Outputs(NamedTuple):
     values: Tensor | None = None
     imbalance: Tensor | None = None  # of the load on the experts, if it is asked for
     log_support: Tensor | None = None  # the log of the probability of all tokens that a sampler may draw, likewise
+
+    def __iter__(self) -> Iterator[Any]:
+        """Those that every pass gives."""
+        return iter((self.logprobs, self.entropy, self.values))
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
 
 
 class Policy(nn.Module):
@@ -91,7 +100,8 @@ class Policy(nn.Module):
         hidden = found.last_hidden_state.flatten(0, 1).index_select(0, scored)
         targets = self.tensor([token for pair in distinct for token in pair.completion])
         lengths = [len(pair.completion) for pair in distinct]
-        outputs = dict(zip(Outputs._fields, self._head(hidden, targets, temperature or self.temperature), strict=False))
+        logprobs, entropy = self._head(hidden, targets, temperature or self.temperature)
+        outputs = {"logprobs": logprobs, "entropy": entropy}
         if (critic := self.value_head) is not None:
             # In float32: bfloat16 has too few digits for a difference of values.
             outputs["values"] = hidden.float() @ critic.weight[0].float() + critic.bias.float()

@@ -35,6 +35,7 @@ class Collector:
             for member in range(group_size)
         ]
         mine = self.ranks.shares(work)[self.ranks.rank]
+        self.control.stop_if_any_rank_is_asked(self.ranks.gather)
         try:
             with watch.phase("generate"):
                 completions = self.engine.generate([Request(e.prompt_ids, stream, e) for e, stream in mine])

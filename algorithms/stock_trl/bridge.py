@@ -12,6 +12,7 @@ import torch
 from transformers import PrinterCallback, TrainerCallback
 
 from algorithms.control import Stopped
+from algorithms.evaluation.guard import Degraded
 from algorithms.models.loading import switch_dropout_off
 from algorithms.stock_trl.options import SAME_NAME
 from algorithms.training.metrics import Metrics, Stopwatch, average
@@ -66,7 +67,7 @@ class Bridge(TrainerCallback):
         self.checkpoint = session.restore()
         self.logs: list[Metrics] = []
         self.watch = session.begin_step()
-        self.stopping = False
+        self.ending: BaseException | None = None  # to be raised once TRL has saved
 
     def train(self, trainer: Any) -> None:
         trainer.optimizer_cls_and_kwargs = optimizer_class(self.session.job.recipe.train)
@@ -113,9 +114,9 @@ class Bridge(TrainerCallback):
         try:
             self._evaluate()
             session.passes.stop_if_asked()
-        except Stopped:
-            self.stopping = True
-        control.should_save = session.is_save_due() or self.stopping
+        except (Stopped, Degraded) as ending:
+            self.ending = ending
+        control.should_save = session.is_save_due() or self.ending is not None
 
     def on_save(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         def adopt(checkpoint: Path) -> None:
@@ -124,8 +125,8 @@ class Bridge(TrainerCallback):
                 Path(args.output_dir, f"checkpoint-{state.global_step}").rename(checkpoint / TRL_FOLDER)
 
         self.session.save(adopt)
-        if self.stopping:
-            raise Stopped
+        if self.ending:
+            raise self.ending
 
     def _evaluate(self) -> None:
         model = self.session.policy.model

@@ -13,6 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from algorithms.models.policy import Outputs
 from algorithms.rollout.samples import Sample
+from rewards.support.errors import RunError
+
+MAX_GAP = 1.0  # rounding gives hundredths
 
 
 class Mismatch:
@@ -39,6 +42,11 @@ class Mismatch:
         if not len(known := known[known.isfinite()]):
             return {}
         gaps, ratios = known.abs(), known.exp().clamp(max=self.cap)
+        if gaps.mean() > MAX_GAP:
+            raise RunError(
+                f"vLLM's log-probabilities are {gaps.mean():.2g} from the policy's on average, so it does not run the "
+                "same model. Resume with rollout.engine=builtin."
+            )
         found = {"sampling_logp_difference/mean": gaps.mean(), "sampling_logp_difference/max": gaps.max()}
         found |= {f"importance_sampling_ratio/{name}": getattr(ratios, name)() for name in ("min", "mean", "max")}
         return {f"sampling/{name}": float(value) for name, value in found.items()}

@@ -1,6 +1,5 @@
 """Learn from one rollout: measure it under the policy and the reference, then take the gradient steps."""
 
-import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -63,13 +62,16 @@ class Updater:
             self.mismatch = Mismatch(samples, config.vllm_importance_sampling_clip_max)
         if config.measures_first:
             with watch.phase("measure"):
-                run = functools.partial(self.learner.policy, support=self.support)
-                logprobs, entropy, *values = measured(run, 2 + config.has_critic + bool(self.support))
+                logprobs, entropy, *values = measured(self._measure_policy, 2 + config.has_critic + bool(self.support))
                 if self.mismatch:
                     outputs = Outputs(logprobs, entropy, log_support=values.pop() if self.support else None)
                     self.mismatch.measure(list(range(len(samples))), outputs)
         rewards = rewards_by_group(samples, config.num_generations)
         return Rollout(rewards, mask, logprobs, ref_logprobs, values[0] if values else None, samples)
+
+    def _measure_policy(self, pairs: list[Pair]) -> list[Tensor | None]:
+        outputs = self.learner.policy(pairs, support=self.support)
+        return [*outputs, outputs.log_support]
 
     def _counts(self, sample: Sample) -> bool:
         config = self.algorithm.config

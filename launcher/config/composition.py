@@ -13,7 +13,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
 from launcher import ROOT
@@ -38,13 +38,12 @@ CONF = ROOT / "conf"
 _OPEN_KEYS = (
     "hardware.sbatch.",
     "dataset.columns.",
-    "dataset.mixture.",
     "train.lr_scheduler_kwargs.",
     "algo.args.",
     "model.tokenizer_kwargs.",
     "eval.best.",
-    "reward.components.",
 )
+_TYPED_ENTRIES = ("reward.components.", "dataset.mixture.")
 _PATHS = (
     *("model.path", "model.tokenizer", "dataset.path", "dataset.eval_path", "dataset.db_root"),
     *("reward.model.path", "rollout.tools.search_corpus", "algo.ref_model", "algo.ref_model2"),
@@ -83,9 +82,14 @@ class Composer:
     def compose(self, lines: Sequence[str]) -> DictConfig:
         """With Hydra's own node, which says which options were chosen."""
         search_path = [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
+        entries = [line for line in lines if line.lstrip("+").startswith(_TYPED_ENTRIES)]
         try:
             with hydra.initialize_config_dir(str(CONF), version_base="1.3", job_name="launch"):
-                return hydra.compose("config", [*search_path, *lines], return_hydra_config=True)
+                others = [line for line in lines if line not in entries]
+                composed = hydra.compose("config", [*search_path, *others], return_hydra_config=True)
+            for override in self.parse(entries):
+                _merge_entry(composed, override)
+            return composed
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
             raise InputError(self.explain(error)) from error
 
@@ -148,6 +152,16 @@ class Composer:
         if isinstance(error, yaml.YAMLError | UnicodeDecodeError):
             return "A config file is not valid YAML in UTF-8: " + " ".join(str(error).split())
         return " ".join(str(error).partition("Config search path")[0].split())
+
+
+def _merge_entry(composed: DictConfig, override: Override) -> None:
+    """Hydra's + cannot add an entry to a dictionary of dataclasses. A merge can."""
+    section, dictionary, name, *keys = override.key_or_group.split(".")
+    entries, value = composed[section][dictionary], override.value()
+    for key in reversed(keys):
+        value = {key: value}
+    with open_dict(entries):
+        entries.merge_with({name: value})
 
 
 def _option_files(folder: Path) -> list[Path]:

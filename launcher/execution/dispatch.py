@@ -129,7 +129,10 @@ class Dispatcher:
         if (plan.max_steps or 0) < step:
             raise InputError(f"Run {run.id} has saved step {step} already. Set train.max_steps={step} or more.")
         _check_resharding(run, plan)
-        return f"{status.state}, {f'resuming from step {step}' if step else 'starting again'}", _ready(plan)
+        verdict = f"{status.state}, {f'resuming from step {step}' if step else 'starting again'}"
+        if step and run.attempt and run.attempt.sizes.engine != _ready(plan).sizes.engine:
+            verdict += f" with rollout.engine={plan.sizes.engine}, where it had {run.attempt.sizes.engine}"
+        return verdict, _ready(plan)
 
     def _report(self, entries: list[Entry]) -> None:
         for run, verdict, attempt, _ in entries[:MAX_LINES]:

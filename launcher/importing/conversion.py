@@ -10,7 +10,7 @@ from launcher.importing.draft import MAPPED, NO_EFFECT, UNSUPPORTED, Draft, Fate
 from launcher.importing.reading import read_config
 from launcher.importing.tables import Rule, era_of, table_for
 
-_OFF = (None, False, "no", "", [], {})
+_OFF: tuple[Any, ...] = (None, False, "no", "", [], {})
 
 
 def convert(file: Path, gpus: int | None = None, version: str | None = None) -> Draft:

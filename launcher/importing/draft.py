@@ -31,7 +31,7 @@ class Draft:
         return decoded(self.given.get(key, self.defaults.get(key)))
 
     def count(self, key: str, otherwise: int | None = None) -> int:
-        value = otherwise if self.value(key) is None else self.value(key)
+        value: Any = otherwise if self.value(key) is None else self.value(key)
         if type(value) not in (int, float) or not 1 <= value < 2**40 or value % 1:
             raise InputError(f"{key} is {value!r:.40}, but must be a whole number of at least 1. Mend the file.")
         return int(value)

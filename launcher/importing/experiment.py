@@ -30,7 +30,8 @@ def as_yaml(draft: Draft, source_name: str) -> str:
     groups = {"model": _preset(draft.settings.get("model.path"))} | draft.groups
     composer = Composer()
     base = composer.finish(composer.compose([f"{group}={option}" for group, option in groups.items()]), check=False)
-    known, tree = flatten(to_plain(base)), {}
+    known = flatten(to_plain(base))
+    tree: dict[str, Any] = {}
     for key, value in _typed(draft.settings, base).items():
         if isinstance(value, dict) and value != {"setting": "dataset.path"}:
             raise InputError(f"{source_name} gives {key} the value {value!r:.40}, where it takes one value. Mend it.")
@@ -68,7 +69,10 @@ def _typed(settings: dict[str, Any], base: RunConfig) -> dict[str, Any]:
     typed = {}
     for key, value in settings.items():
         hint = hints.get(key, "")
-        is_text = hint in ("<class 'str'>", "str | None") and value not in (None, "None")
+        is_text = hint.startswith(("<class 'str'>", "str | None", "typing.Annotated[str,")) and value not in (
+            None,
+            "None",
+        )
         value = value if isinstance(value, dict) else str(value) if is_text else decoded(value)
         if hint.startswith(("list", "typing.Annotated[list")) and isinstance(value, str):
             value = [value]

@@ -38,13 +38,14 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_multi_constructor("", _Loader.untagged)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def read_config(file: Path) -> dict[str, Any]:
     if file.suffix.lower() in PICKLES:
         raise InputError(f"{file} is a pickle, and opening one runs its code. Give the YAML or JSON of its settings.")
-    text, found = refuse_if_oversized(file).strip(), {}
+    text = refuse_if_oversized(file).rstrip()
+    found: dict[str, Any] = {}
     try:
         document = _parse(text)
         if not isinstance(document, dict) or not document:
@@ -55,6 +56,8 @@ def read_config(file: Path) -> dict[str, Any]:
             if count > MAX_VALUES:
                 raise ValueError(f"it has over {MAX_VALUES:,} keys")
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        if isinstance(error, RecursionError):
+            raise InputError(f"{file} is over the limit of {MAX_DEPTH} levels for a config.") from error
         cause = " ".join(str(error).replace('"<unicode string>", ', "").split()) or describe(error)
         raise InputError(
             f"{file} cannot be read as a YAML or JSON config: {cause:.300}. Mend it, and try again."
@@ -63,10 +66,10 @@ def read_config(file: Path) -> dict[str, Any]:
 
 
 def _parse(text: str) -> Any:
-    if text.startswith(("{", "[")):
+    if text.lstrip().startswith(("{", "[")):
         with contextlib.suppress(ValueError):
             return json.loads(text)
-    if "\n" not in text and not text.startswith("{") and text.count(": ") > 1:
+    if "\n" not in text.strip() and not text.startswith("{") and text.count(": ") > 1:
         text = _one_key_a_line(text)
     return yaml.load(text, _Loader)
 

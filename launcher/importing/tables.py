@@ -13,6 +13,7 @@ A table has these entries:
     notes          differences that hold for every config in this format
 """
 
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ class Rule:
     harmless: bool = False  # unsupported, but training is the same without it
 
 
+@functools.cache
 def load_table(name: str) -> dict[str, Any]:
     table: dict[str, Any] = yaml.safe_load((Path(__file__).with_name("formats") / f"{name}.yaml").read_bytes())
     table["keys"] = {key: Rule(**rule) if isinstance(rule, dict) else Rule(rule) for key, rule in table["keys"].items()}

@@ -135,8 +135,10 @@ def _data(plan: Plan) -> None:
         plan.notes.warnings.append(
             f"The data lacks train.log_columns {', '.join(missing)}. {suggest(missing[0], columns)}"
         )
-    if (count := len(plan.data.splits.held_out)) > MANY_HELD_OUT and plan.config.algo.trains:
-        plan.notes.warnings.append(f"Each evaluation answers {count:,} held-out prompts. Set eval.limit to spend less.")
+    if (held_out := len(plan.data.splits.held_out)) > MANY_HELD_OUT and plan.config.algo.trains:
+        plan.notes.warnings.append(
+            f"Each evaluation answers {held_out:,} held-out prompts. Set eval.limit to spend less."
+        )
     findings = plan.data.findings
     for verb, rows_by_reason in (("dropped", findings.dropped), ("kept", findings.flagged)):
         for reason, rows in rows_by_reason.items():

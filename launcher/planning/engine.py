@@ -39,6 +39,9 @@ def _obstacle(config: RunConfig, model: Architecture) -> str | None:
         "a reward reads signals from inside the policy": any(map(signals_of, components)),
         "the base is in 8 bits": config.model.quantization == "8bit",
         "sending it a mixture of experts is untested": model.active_experts,
+        "the model is more than a language model": model.config.get_text_config() is not model.config,
+        "the temperature is over its limit of 2": max(config.rollout.temperature, config.eval.temperature) > 2,
+        "it applies min_p and top_p in another order": config.rollout.min_p and config.rollout.top_p < 1,
         "nothing is sampled": not components,
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)

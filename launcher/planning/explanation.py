@@ -101,7 +101,8 @@ def _data(plan: Plan) -> Iterator[str]:
         if name and size:
             yield f"{name}: {size:,} of them, {share / sum(shares):.0%} of draws"
     if census.longest_prompt:
-        yield f"prompt tokens: {census.lengths[0][0]} least, {census.median_prompt} median, {census.longest_prompt} most"
+        least = census.lengths[0][0]
+        yield f"prompt tokens: {least} least, {census.median_prompt} median, {census.longest_prompt} most"
 
 
 def _prompt(plan: Plan) -> list[str]:

@@ -137,6 +137,8 @@ class Workload:
         if share := self.config.rollout.vllm.memory_share:
             return share * self.device_bytes
         spare = USABLE_SHARE[self.placement.on_gpu] * self.device_bytes - sum(self.resident.values())
+        if self.placement.device_bytes is None:  # the rank then caps it at what its GPU has free
+            return self.vllm_needs(self.generation_batch if self.vllm_sleeps else min(16, self.generation_batch))
         least = self.vllm_needs(min(4, self.generation_batch))
         return max(least, min(self.vllm_needs(self.generation_batch), spare if self.vllm_sleeps else spare / 2))
 
@@ -148,7 +150,10 @@ class Workload:
         training = self.training(max(self.micro_batch_tokens, self.tokens_of(1)))
         vllm = {"vLLM": self.vllm_bytes}
         own = self.generation(self.generation_batch) | {"folded weights": self.folds * self.folded_bytes}
-        phases = [vllm if self.uses_vllm else own, *[training, self.optimizer_step] * self.config.algo.trains]
+        phases = [
+            own if not self.uses_vllm else vllm if self.vllm_sleeps else {},
+            *[training, self.optimizer_step] * self.config.algo.trains,
+        ]
         peak = self.resident | max(phases, key=lambda items: sum(items.values())) | ({} if self.vllm_sleeps else vllm)
         return {name: size for name, size in peak.items() if size}
 
@@ -278,7 +283,9 @@ class Workload:
         rank = 4 * GB + (4 + self.state_bytes) * self.trained_per_rank + self.model_file_bytes
         if self.offloads:
             rank += (10 + self.state_bytes) * self.trained_per_rank
-        return rank * self.placement.ranks_per_node + 1.2 * max(self.merged_bytes, default=0)
+        servers = self.config.rollout.vllm.server_gpus
+        vllm = 6 * GB * (servers + 2 if servers else self.placement.ranks_per_node) * self.uses_vllm  # it compiles
+        return vllm + rank * self.placement.ranks_per_node + 1.2 * max(self.merged_bytes, default=0)
 
     @property
     def merged_bytes(self) -> list[float]:

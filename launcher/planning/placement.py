@@ -88,7 +88,7 @@ def cluster_gpus(hardware: HardwareConfig) -> tuple[int, float | None]:
 
 
 def _gpu_gb(name: str) -> int:
-    if stated := re.search(r"(\d+)gb?(?![a-z])(?!\.)", name):  # a100_80gb, or a MIG slice such as 3g.40gb
+    if stated := re.search(r"[_.-](\d+)gb?$", name):  # a100_80gb, or a MIG slice such as 3g.40gb
         return int(stated[1]) - 1
     return next((size for card, size in GPU_GB.items() if card in name), 0)
 

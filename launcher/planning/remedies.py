@@ -10,6 +10,7 @@ from launcher.planning.memory import Workload
 from launcher.planning.placement import GB, cluster_gpus
 
 Changes = dict[str, Any]
+COMFORTABLE_SHARE = 0.9  # above it, another GPU is cheaper than the risk of running out
 
 
 def first_that_fits(config: RunConfig, estimate: Callable[[RunConfig], Workload]) -> Workload:
@@ -21,6 +22,9 @@ def first_that_fits(config: RunConfig, estimate: Callable[[RunConfig], Workload]
         counts = [count for count in sorted({2, 4, 8, most}) if first.placement.gpus_per_node < count <= most]
     more = (estimate(with_values(config, {"hardware.gpus_per_node": count})) for count in counts)
     for workload in itertools.chain([first], more):
+        is_tight = workload.total > COMFORTABLE_SHARE * workload.device_bytes
+        if is_tight and workload.placement.gpus_per_node < max(counts, default=0) and not config.model.lora.r:
+            continue
         if workload.fits:
             return workload
         alone = replace(workload, reason_against_vllm="vLLM would not fit beside training")

@@ -57,6 +57,8 @@ def build_request(
     memory_mb = (
         math.ceil(hardware.memory_gb * 1024) if hardware.memory_gb else 4096 * math.ceil(1.25 * host_bytes / (4 * GB))
     )
+    # A vLLM server runs inside the first task, and its GPUs need CPUs too.
+    cpus = math.ceil(hardware.cpus_per_task * max(placement.gpus_per_node / placement.ranks_per_node, 1))
     extra = {name.replace("_", "-"): value for name, value in hardware.sbatch.items()}
     options = {name: os.environ.get(f"SBATCH_{name.upper()}") for name in _SITE_DEFAULTS} | {
         name: value for name in ("partition", "account", "qos", "constraint") if (value := getattr(hardware, name))
@@ -65,7 +67,7 @@ def build_request(
         "nodes": placement.nodes,
         "ntasks-per-node": placement.ranks_per_node,
         "gpus-per-node": gpus if not _gpus_in_gres(extra, placement) and placement.gpus_per_node else None,
-        "cpus-per-task": None if "cpus-per-gpu" in extra else hardware.cpus_per_task,
+        "cpus-per-task": None if "cpus-per-gpu" in extra else cpus,
         "mem": None if {"mem-per-cpu", "mem-per-gpu"} & extra.keys() else f"{memory_mb}M",
         "time": minutes,
         "signal": f"USR2@{lead}",

@@ -54,3 +54,8 @@ def test_intervals(text, expected):
 def test_what_is_no_interval_is_refused(text):
     with pytest.raises(ValueError, match="write steps"):
         Interval.parse(text, max_steps=100)
+
+
+def test_ranks_get_about_equal_tokens():
+    pairs = [Pair([prompt] * 4, [1] * length) for prompt, length in enumerate([90, 90, 10, 10, 10, 10, 10, 10])]
+    assert [micro_batches(pairs, Ranks(rank, 2), 999, True) for rank in range(2)] == [[[0]], [[1, 2, 3, 4, 5, 6, 7]]]

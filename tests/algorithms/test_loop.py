@@ -261,3 +261,21 @@ def test_tensorboard_gets_each_step(train):
     events = EventAccumulator(str(run / "logs" / "tensorboard")).Reload()
     assert [event.value for event in events.Scalars("train/reward")] == pytest.approx(column(run, "reward"))
     assert [event.step for event in events.Scalars("eval/reward")] == [0, 3, 6]
+
+
+def test_skipping_groups_without_advantage_and_folding_adapters_change_nothing(train, reward_file, monkeypatch):
+    from algorithms.models.policy import Policy
+    from launcher.planning.memory import Workload
+
+    settings = [reward_file("return [c[0]['content'].count('aa') for c in completions]"), "model.lora.r=4"]
+    sizes, forward = [], Policy.forward
+    monkeypatch.setattr(
+        Policy, "forward", lambda self, pairs, **more: sizes.append(len(pairs)) or forward(self, pairs, **more)
+    )
+    quick, fewer = train(*settings), sum(sizes)
+    monkeypatch.setattr(GRPO, "loss_is_zero_without_advantage", False)
+    monkeypatch.setattr(Workload, "folds", False)
+    plain = train(*settings)
+    assert fewer < sum(sizes) - fewer and any(column(plain, "grad_norm"))
+    assert rows(quick / "completions.jsonl") == rows(plain / "completions.jsonl")
+    torch.testing.assert_close(weights(quick), weights(plain), atol=2e-5, rtol=0)

@@ -59,6 +59,8 @@ def test_log_probabilities_and_gradients_equal_the_plain_forwards(architecture, 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "granitemoe"])
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"use_rslora": True}], ids=str)
 def test_so_do_those_of_adapters(architecture, options):
+    if architecture == "granitemoe" and "use_dora" in options:  # which experts cannot have
+        options = options | {"target_modules": ["q_proj", "o_proj"]}
     model = add_adapters(tiny_network(architecture), LoraConfig(r=2, alpha=4, **options))
     for name, weight in model.named_parameters():
         if "lora_B" in name:

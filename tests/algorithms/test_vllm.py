@@ -1,5 +1,6 @@
 """TRL's real bridge and client, over a stand-in for vLLM. The last test takes the real one, where it is installed."""
 
+import contextlib
 import importlib.util
 import json
 import sys
@@ -33,6 +34,7 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(vllm_generation, "LLM", LLM, raising=False)
     parameters = SimpleNamespace(SamplingParams=dict, RequestOutputKind=SimpleNamespace(FINAL_ONLY=2))
     monkeypatch.setitem(sys.modules, "vllm.sampling_params", parameters)
+    monkeypatch.setattr(colocated, "_weights_left_unpacked", contextlib.nullcontext)
     with mock.patch.dict("os.environ"):
         yield
 
@@ -66,7 +68,7 @@ def test_a_mismatch_weights_each_token_up_to_the_cap(train, stand_in, monkeypatc
         "rollout.max_completion_length=1",
         reward_file("return list(range(len(completions)))"),
     ]
-    monkeypatch.setattr(LLM, "skew", 3.0)
+    monkeypatch.setattr(LLM, "skew", 2.0)
     capped, whole = (train(*VLLM, *first, f"algo.vllm_importance_sampling_clip_max={cap}") for cap in (1, 99))
     assert (
         column(capped, "sampling/importance_sampling_ratio/max")
@@ -78,8 +80,14 @@ def test_a_mismatch_weights_each_token_up_to_the_cap(train, stand_in, monkeypatc
     for row in rows(whole / "completions.jsonl"):
         logits = network(torch.tensor([prompts[row["source"]]])).logits[0, -1].detach()
         token = TOKENS.index(row["completion"] or ("<unk>" if row["truncated"] else "<end>"))
-        loss -= row["advantage"] * float(logits.softmax(0)[token] / (3 * logits).softmax(0)[token]) / 12
+        loss -= row["advantage"] * float(logits.softmax(0)[token] / (2 * logits).softmax(0)[token]) / 12
     assert column(whole, "loss") == pytest.approx([loss], abs=1e-4)
+
+
+def test_a_sampler_that_runs_another_model_fails_the_run(train, stand_in, monkeypatch):
+    monkeypatch.setattr(LLM, "skew", -20.0)
+    with pytest.raises(RunError, match="does not run the same model"):
+        train(*VLLM)
 
 
 def test_a_stopped_run_resumes_to_the_same_result_and_sleeping_changes_nothing(train, stand_in, monkeypatch):
@@ -95,13 +103,22 @@ def test_a_stopped_run_resumes_to_the_same_result_and_sleeping_changes_nothing(t
 
 
 def test_the_job_starts_a_server_on_its_own_gpus_sends_it_weights_and_stops_it(train, as_server):
-    run = train(*VLLM, "rollout.vllm.server_gpus=2", "model.lora.r=2", "train.eval_steps=0")
+    run = train(
+        *VLLM[:2],
+        "train.learning_rate=1e-6",
+        "rollout.temperature=2",
+        "rollout.vllm.server_gpus=2",
+        "model.lora.r=2",
+        "train.eval_steps=0",
+    )
     started = json.loads(Path("server.json").read_text())
     assert started["flags"]["--host"] == "127.0.0.1" and started["environment"]["CUDA_VISIBLE_DEVICES"] == "6,7"
     assert not psutil.pid_exists(started["pid"])
     assert as_server["update_named_params"].call_count == 3
     client, metadata, _ = as_server["update_named_params"].call_args.args
-    assert client.group_port not in (51216, client.server_port) and not any("lora" in name for name, *_ in metadata)
+    assert client.group_port not in (51216, int(started["flags"]["--port"])) and not any(
+        "lora" in name for name, *_ in metadata
+    )
     assert len({row["completion"] for row in rows(run / "completions.jsonl")}) > 30 and all(column(run, GAP))
 
 

@@ -83,6 +83,16 @@ def test_a_job_that_cannot_stop_in_time_is_requeued_anyway_but_not_for_ever(proj
     assert "Requeued 1 times without saving a new step" in project.wait_for("failed")["detail"]
 
 
+def test_status_warns_of_too_few_requeues_and_the_limit_holds(project, slurm):
+    project.script("pause until signalled", step=2)
+    project.launch("hardware=slurm", "hardware.time=5m", "hardware.max_requeues=0", "train.max_steps=1000000")
+    project.wait_until_paused()
+    assert "requeues, over hardware.max_requeues=0" in project.status()["detail"]
+    slurm("scancel", "--signal=USR2", project.status()["job_id"])
+    assert "max_requeues=0 allows no more" in project.wait_for("interrupted")["detail"]
+    assert (project.run / "checkpoint-2").exists() and first_steps(project) == [0]
+
+
 def test_a_point_of_an_array_is_requeued_alone(project, slurm):
     project.launch("-m", "seed=1,2", "train.max_steps=2", "+hardware.sbatch.hold=true")
     first, last = (status["job_id"] for status in sorted(project.statuses(), key=lambda status: status["job_id"]))

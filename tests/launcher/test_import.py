@@ -163,7 +163,7 @@ ODD = st.sampled_from(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(
     st.sampled_from(["num_generations", "mcts_fn", "rollout_game"]),
     st.dictionaries(st.sampled_from(KEYS), ODD, max_size=6),

@@ -13,7 +13,7 @@ import pytest
 import torch
 import yaml
 
-from tests.support import assert_close, history, launch, merged, outcome_of, require, rows
+from tests.support import assert_close, eventually, history, launch, merged, outcome_of, require, rows
 
 TWO = "hardware.processes=2"
 HARD = ["algo.beta=0.1", "algo.num_iterations=2", "train.micro_batch_tokens=24", "train.save_steps=2"]
@@ -151,10 +151,11 @@ def test_a_slow_rank_is_waited_for_and_a_frozen_one_ends_the_run(project):
     project.script("generate slowly", step=0, rank=1)
     project.script("freeze", step=2, rank=1)
     before = set(psutil.Process().children(recursive=True))
-    project.launch(TWO, "hardware.stall_timeout=30s", code=1)
-    assert project.status()["detail"].startswith("hung: no rank made progress for 30s")
-    assert history(project.run)[1]["time/wait"] > 30
-    assert project.status()["step"] == 2 and set(psutil.Process().children(recursive=True)) <= before
+    project.launch(TWO, "hardware.stall_timeout=12s", code=1)
+    assert project.status()["detail"].startswith("hung: no rank made progress for 12s")
+    assert history(project.run)[1]["time/wait"] > 12
+    assert project.status()["step"] == 2
+    eventually(lambda: set(psutil.Process().children(recursive=True)) <= before, seconds=10)
 
 
 def test_cancel_stops_a_local_run_at_its_last_finished_step(project):

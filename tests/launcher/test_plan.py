@@ -8,9 +8,10 @@ import huggingface_hub
 import pytest
 
 from algorithms.config.model import ModelConfig
+from launcher import scheduler
 from launcher.config.composition import Composer
 from launcher.config.points import expand
-from launcher.planning import planner
+from launcher.planning import engine, placement, planner
 from launcher.planning.architecture import inspect_model, known_models
 from launcher.planning.planner import Planner
 from tests.support import launch
@@ -84,6 +85,55 @@ def test_merging_a_parents_adapters_counts_towards_host_memory_and_disk():
     assert child.host_bytes > alone.host_bytes + weights and child.disk_bytes == alone.disk_bytes + weights
 
 
+@pytest.mark.parametrize("gpus", [1, 8])
+def test_the_zero_terms_are_deepspeeds_own(gpus):
+    from deepspeed.runtime.zero.stage_1_and_2 import estimate_zero2_model_states_mem_needs as estimate
+
+    def states(*more):
+        words = ["model=qwen1_5b", "model.lora.r=0", "hardware=h100x8", f"hardware.gpus_per_node={gpus}", *more]
+        work = Planner().plan(*expand(Composer(), words, multirun=False)).workload
+        names = ("weights", "float32 master weights", "optimiser state", "gradients")
+        return sum((work.resident | work.gradients)[name] for name in names)
+
+    parameters = 1_543_714_304
+    half_gradients = 2 * parameters / gpus  # which it counts too; we add them up in float32 as they arrive
+    assert states() + half_gradients == pytest.approx(estimate(parameters, gpus, cpu_offload=False)[1])
+    assert states("hardware.offload_optimizer=true") == estimate(parameters, gpus, cpu_offload=True)[1]
+
+
+def test_checkpointing_is_chosen_when_memory_asks_for_it():
+    words = ["model=qwen7b", "hardware=slurm", "rollout.max_completion_length=1024"]
+    assert [plan(*words, f"hardware.gpu_memory_gb={gb}")["gradient_checkpointing"] for gb in (24, 80)] == [True, False]
+    assert plan(*words, "hardware.gpu_memory_gb=80", "train.gradient_checkpointing=true")["gradient_checkpointing"]
+
+
+def test_auto_asks_for_the_fewest_gpus_that_fit(monkeypatch):
+    answers = {"sinfo": "debug|(null)\ngpu*|gpu:a100_80gb:8(S:0-1)\nold|gpu:a10g:4\n"}
+    monkeypatch.setattr(scheduler, "call", lambda command, *_, **__: answers.get(command, " UP"))
+    monkeypatch.setattr(scheduler, "gpus", scheduler.gpus.__wrapped__)
+    monkeypatch.setattr(placement, "torch_has_cuda", lambda: True)
+    assert [plan("model=qwen7b", f"model.lora.r={r}")["ranks"] for r in (16, 0)] == [1, 4]
+    assert "--gpus-per-node=4" in plan("model=qwen7b", "model.lora.r=0")["slurm"]
+    assert any("Set hardware.gpu_memory_gb" in note for note in plan("hardware.partition=old")["warnings"])
+
+
+def test_gpu_presets_use_vllm_where_it_is_installed_fits_and_can(monkeypatch):
+    words = ["model=qwen7b", "hardware=h100x8", "rollout.max_completion_length=2048"]
+    assert plan(*words)["engine"] == "builtin"
+    assert any("vLLM is not installed" in note for note in plan(*words, "rollout.engine=vllm")["blockers"])
+    monkeypatch.setattr(engine, "has_vllm", lambda: True)
+    asleep, awake = plan(*words), plan(*words, "rollout.vllm.sleep=false")
+    assert asleep["engine"] == "vllm" and awake["memory"]["items"].keys() >= {"vLLM", "activations"}
+    assert "because vLLM would not fit" in launch("plan", *words, "hardware.gpu_memory_gb=24").out
+    assert "because a completion calls tools" in launch("plan", *words, "rollout.tools.use=[COMPUTE]").out
+    assert "8 bits" in launch("plan", *words, "rollout.engine=vllm", "model.quantization=8bit").err
+    server = plan(*words, "rollout.vllm.server_gpus=2")
+    assert {"--ntasks-per-node=6", "--gpus-per-node=h100:8"} <= set(server["slurm"])
+    assert "vLLM" not in server["memory"]["items"]
+    assert "must divide" in launch("plan", *words, "rollout.vllm.server_gpus=3").err
+    assert "needs at least" in launch("plan", *words, "rollout.vllm.memory_share=0.1").err
+
+
 def test_batches_shrink_to_the_card():
     words = ["model=qwen7b", "hardware=slurm", "rollout.max_completion_length=4096", "train.prompts_per_step=16"]
     small, large = (plan(*words, f"hardware.gpu_memory_gb={size}") for size in (24, 80))
@@ -112,7 +162,7 @@ def test_the_warning_signal_comes_earlier_for_a_larger_checkpoint():
         ("rollout.max_completion_length=600", "Set rollout.max_completion_length=502"),
         ("dataset.max_prompt_length=1", "Set dataset.max_prompt_length=10"),
         ("dataset.eval_size=10", "leaves none"),
-        ("dataset.eval_split=test", "would evaluate on the training rows"),
+        ("dataset.eval_split=train", "would evaluate on the training rows"),
         ("dataset.prompt_template={promt}", "Did you mean prompt?"),
         ("dataset.path=missing.jsonl", "does not exist"),
         ("dataset.path=some/hub-name", "Cannot load the dataset some/hub-name"),

@@ -100,5 +100,5 @@ def test_the_usual_columns_are_known_and_bad_gold_is_counted(tmp_path):
     found = [(e.prompt[0]["content"], e.columns["gold_answer"], final_answer(e.gold)) for e in data.splits.train]
     assert found == [(p, gold, gold) for p, gold in zip("abcd", [r"\frac12", "x^2", "1004", "0"], strict=True)]
     assert [len(sources) for sources in data.findings.dropped.values()] == [1, 1, 1]
-    with pytest.raises(InputError, match="needs text in a column named gold_answer or"):
+    with pytest.raises(InputError, match="needs text in a column named answer or"):
         load(tmp_path, {"problem": "a", "result": 1})

@@ -1,14 +1,17 @@
 """vLLM inside each rank, taking turns with training on its GPU."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
+import torch
 from trl.generation import vllm_generation
 
 from algorithms.config.job import Job
-from algorithms.models.device import release_cached_memory, total_memory
+from algorithms.models.device import free_and_total_memory, release_cached_memory
 from algorithms.models.player import Player
 from algorithms.rollout.vllm.engine import Order, Sampled, as_accelerator
 from algorithms.training.ranks import Ranks
@@ -20,9 +23,18 @@ def model_options(job: Job) -> dict[str, Any]:
         "tokenizer": job.model_files.tokenizer,
         "dtype": job.recipe.model.precision(job.on_gpu),
         "generation_config": "vllm",
-        "load_format": "dummy",  # the policy's weights replace them before the first token
         "enforce_eager": job.recipe.rollout.vllm.enforce_eager,
     }
+
+
+def _weights_left_unpacked(device: torch.device) -> AbstractContextManager[Any]:
+    """vLLM's CPU build packs each weight as it loads, and could then not be sent new ones."""
+    if device.type != "cpu":
+        return contextlib.nullcontext()
+    return mock.patch(
+        "vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm",
+        lambda layer, **_: setattr(layer, "cpu_linear", torch.nn.functional.linear),
+    )
 
 
 class Colocated:
@@ -30,14 +42,15 @@ class Colocated:
         settings, self.device = job.recipe.rollout.vllm, ranks.device
         self.sleeps = settings.sleep and job.on_gpu
         release_cached_memory(ranks.device)
-        # The bridge has no way to pass these on.
-        with mock.patch.object(vllm_generation, "LLM", functools.partial(vllm_generation.LLM, **model_options(job))):
+        free, total = free_and_total_memory(ranks.device)
+        llm = functools.partial(vllm_generation.LLM, **model_options(job))  # the bridge has no way to pass these on
+        with mock.patch.object(vllm_generation, "LLM", llm), _weights_left_unpacked(ranks.device):
             self.bridge = vllm_generation.VLLMGeneration(
                 player.policy.model,
                 as_accelerator(ranks),
                 player.tokenizer,
                 mode="colocate",
-                gpu_memory_utilization=settings.memory_share or job.sizes.vllm_bytes / total_memory(ranks.device),
+                gpu_memory_utilization=settings.memory_share or min(job.sizes.vllm_bytes, 0.9 * free) / total,
                 max_model_length=player.max_length,
                 max_num_seqs=job.sizes.generation_batch,
                 enable_sleep_mode=self.sleeps,
@@ -48,7 +61,8 @@ class Colocated:
         """Not the bridge's `generate`, which has one seed for all requests and cannot be interrupted."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        llm, results = self.bridge.llm, {}
+        llm = self.bridge.llm
+        results: dict[str, Any] = {}
         self.bridge.sync_weights()
         if self.sleeps:
             release_cached_memory(self.device)

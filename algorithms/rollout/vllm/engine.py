@@ -62,7 +62,7 @@ class VllmEngine:
             "repetition_penalty": 1.0,
             "max_tokens": draft.limit,
             "min_tokens": min(config.min_completion_length, draft.limit),
-            "stop": config.stop,
+            "stop": config.stop[:4],  # as many as its server takes
             "stop_token_ids": sorted(self.referee.stop_ids),
             "skip_special_tokens": False,
             "logprobs": 0,

@@ -102,12 +102,14 @@ def _free_ports() -> tuple[int, int]:
 class Server:
     def __init__(self, job: Job, player: Player, ranks: Ranks, on_progress: Callable[[], None]) -> None:
         self.ranks, self.at_once = ranks, job.sizes.generation_batch
+        for name in ("no_proxy", "NO_PROXY"):  # a site's proxy cannot reach this node's loopback
+            os.environ[name] = ",".join(filter(None, [os.environ.get(name) or os.environ.get(name.swapcase()), HOST]))
         self.process = Process(job, player.max_length, ranks) if ranks.local_rank == 0 else None
         try:
             if self.process:
                 self.process.wait_until_up(job.recipe.rollout.vllm.startup_seconds, on_progress)
-            ports = ranks.gather(self.process and (self.process.port, self.process.weights_port))
-            port, weights_port = ports[ranks.rank - ranks.local_rank] or ()
+            ports = ranks.gather((self.process.port, self.process.weights_port) if self.process else (0, 0))
+            port, weights_port = ports[ranks.rank - ranks.local_rank]
             self.bridge = VLLMGeneration(
                 player.policy.model,
                 as_accelerator(ranks),
@@ -124,15 +126,22 @@ class Server:
 
     def sample(self, orders: Sequence[Order], on_progress: Callable[[], None]) -> list[Sampled]:
         """A request for each completion, since a request has one seed."""
-        if self.process:
-            self.bridge.sync_weights()
-        self.ranks.barrier()
+        failure = None
+        try:
+            if self.process:
+                self.bridge.sync_weights()
+        except Exception as error:
+            failure = describe(error)
+        failure = next(filter(None, self.ranks.gather(failure)), None)
+        on_progress()  # a preemption ends the server too, which is then no failure
+        if failure:
+            raise RunError(f"The weights could not be sent to the vLLM server: {failure:.200}. See logs/vllm-*.log.")
         threads = concurrent.futures.ThreadPoolExecutor(self.at_once)
         try:
             futures = [threads.submit(self._ask, order) for order in orders]
             while concurrent.futures.wait(futures, timeout=1).not_done:
                 on_progress()
-            on_progress()  # a preemption ends the server too, which is then no failure
+            on_progress()
             return [future.result() for future in futures]
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
