@@ -53,6 +53,7 @@ def show(name: str, step: dict[str, float], shape: Shape) -> None:
 
 def compare(name: str, shape: Shape, scratch: Path) -> None:
     print(f"{name}: a prompt of {shape.prompt} tokens, {shape.group} completions of {shape.completion}")
+    before = psutil.cpu_times()
     prompts = write_prompts(scratch / "prompts.json", SMOL, shape.prompt, STEPS)
     where = "hardware.gpus_per_node=1 rollout.engine=builtin" if ON_GPU else "hardware.processes=1"
     settings = f"runs_dir={scratch} {where} model.dtype=float32 train.gradient_checkpointing=false"
@@ -81,6 +82,9 @@ def compare(name: str, shape: Shape, scratch: Path) -> None:
         steps.append(counted(json.loads(done.stdout.splitlines()[-1])))
         patience = min(patience or 1e9, time.monotonic() - start + 10)
         show(f"TRL {settings}", steps[-1], shape)
+    spent = {kind: now - then for kind, now, then in zip(before._fields, psutil.cpu_times(), before, strict=True)}
+    if (stolen := spent.get("steal", 0) / sum(spent.values())) > 0.02:
+        print(f"  Other virtual machines took {stolen:.0%} of the CPU time, so these times are noisy.")
     best = min(steps, key=lambda step: step["step_time"])
     print(
         f"  {best['step_time'] / ours['step_time']:.1f} times faster than TRL's best, "

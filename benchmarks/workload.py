@@ -52,9 +52,10 @@ def run(*words: str) -> tuple[dict[str, Any], list[dict[str, float]]]:
     from launcher.planning.planner import Planner
 
     given = {word.partition("=")[0]: word for word in " ".join(["hardware=local", *words]).split()}.values()
-    subprocess.run([*LAUNCH, *given], check=True, stdout=subprocess.DEVNULL)
     plan = as_json(Planner().plan(*expand(Composer(), list(given), multirun=False)))
     state = Path(plan["config"]["runs_dir"], plan["id"], "trainer_state.json")
+    if not state.exists() or json.loads(state.read_text())["global_step"] < plan["max_steps"]:
+        subprocess.run([*LAUNCH, *given], check=True, stdout=subprocess.DEVNULL)
     return plan, json.loads(state.read_text())["log_history"]
 
 

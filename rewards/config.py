@@ -108,6 +108,8 @@ class RewardConfig:
     """Your own reward, as file.py:name or an import path. It joins the components under its name."""
     max_error_rate: Annotated[float, Ge(0), Le(1)] = 0.1
     """The run stops when a component has crashed on more than this share of all completions so far."""
+    completions: Annotated[str, Literal["auto", "text", "messages"]] = "auto"
+    """How your functions get prompts and completions. auto: as messages if the model has a chat template."""
     timeout_seconds: Annotated[float, Gt(0)] = 600.0
     """One call of a function of your own that takes longer is interrupted, and counts as a crash."""
     sql: SqlConfig = field(default_factory=SqlConfig)
@@ -122,7 +124,10 @@ class RewardConfig:
         if self.function:
             name = short_name(self.function)
             target = "" if self.function in NAMED else self.function
-            components[name] = replace(components.get(name, Component()), _target_=target)
+            component = components.get(name, Component())
+            if component._target_ not in ("", target):
+                raise InputError(f"reward.function and {component._target_} are both called {name}. Rename yours.")
+            components[name] = replace(component, _target_=target)
         return {name: part if part._target_ else _named(name, part) for name, part in components.items()}
 
 

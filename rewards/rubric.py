@@ -21,7 +21,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from rewards.calling import TookTooLong, call
@@ -85,7 +85,7 @@ class Rubric:
     def __init__(self, config: RewardConfig, helpers: Mapping[str, Any] | None = None) -> None:
         """Without `helpers`, components that need one, or the policy, are left out, and listed in `deferred`."""
         self.components: dict[str, Component] = {}
-        self.timeout_seconds = config.timeout_seconds
+        self.timeout_seconds, self.form = config.timeout_seconds, config.completions
         self.functions: dict[str, Callable[..., Any]] = {}
         self.deferred: list[str] = []
         self.signals: set[str] = set()
@@ -97,7 +97,7 @@ class Rubric:
 
     def extended(self, config: RewardConfig, helpers: Mapping[str, Any]) -> "Rubric":
         """With this config's further components. Those in common are not built again: one may hold a model."""
-        other = Rubric(RewardConfig(timeout_seconds=self.timeout_seconds))
+        other = Rubric(RewardConfig(completions=self.form, timeout_seconds=self.timeout_seconds))
         other.components, other.functions = dict(self.components), dict(self.functions)
         other.signals = set(self.signals)
         other._add(config, helpers)
@@ -141,6 +141,8 @@ class Rubric:
         """Fill in one component's part of each score. Returns what it raised."""
         answers, scores = [answer for answer, _ in rows], [score for _, score in rows]
         is_ours = self.components[name]._target_.startswith("rewards.")  # those have limits of their own
+        if not is_ours and self.form != "auto":
+            answers = [replace(answer, prompt=_in_form(answer.prompt, self.form)) for answer in answers]
         arguments = _trl_arguments(answers) | {"trainer_state": trainer_state}
         try:
             values = _values(self.functions[name], arguments, scores, None if is_ours else self.timeout_seconds)
@@ -192,6 +194,12 @@ def _build(name: str, component: Component, config: RewardConfig) -> Any:
         return target(*section, **component.args)
     except Exception as error:
         raise InputError(f"Reward {name} cannot be built from {component._target_}: {describe(error)}") from error
+
+
+def _in_form(prompt: Text, form: str) -> Text:
+    if form == "text":
+        return text_of(prompt)
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def _trl_arguments(answers: Sequence[Answer]) -> dict[str, Any]:

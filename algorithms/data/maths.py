@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterable
+from typing import ClassVar
 
 from algorithms.data.examples import Example
 from algorithms.data.sources import Row
@@ -17,9 +18,10 @@ PROBLEM_COLUMNS = ("problem", "question", "input", "prompt")
 
 class Maths(Task):
     gold_separator = " "
+    outranking: ClassVar[dict[str, str]] = Task.outranking | {"prompt": "problem", "question": "problem"}
 
     def example(self, row: Row) -> Example:
-        problem = row.text(*PROBLEM_COLUMNS)
+        problem = row.text_or_empty(*PROBLEM_COLUMNS)
         if not {name.strip().lower() for name in row.columns} & {*ANSWER_COLUMNS, *SOLUTION_COLUMNS}:
             row.text("answer", "solution")  # refuses, and lists the columns
         answer, solution = answer_and_solution(row.columns)

@@ -62,7 +62,12 @@ def prepare(
     `context` stands for the tokenizer and the code. If it is given, the result is kept for the next time.
     """
     tasks = {name: open_task(config, recipe.reward) for name, config in recipe.dataset.parts().items()}
-    inputs = [task.inputs() for task in tasks.values()] if context and not named_corpora(recipe) else [None]
+    code = [*tasks.values(), *(getattr(maker, "__self__", maker) for maker in variant_makers(recipe.reward))]
+    # `context` knows our code and the user's files, but not a package of theirs.
+    is_known = all(type(one).__module__.startswith(("algorithms.", "rewards.", "user_")) for one in code)
+    inputs = (
+        [task.inputs() for task in tasks.values()] if context and is_known and not named_corpora(recipe) else [None]
+    )
     key = digest([context, repr(what_decides_the_data(recipe)), inputs])[:24] if all(inputs) else None
     return cached(key, lambda writer, findings: _Preparation(recipe, tokenizer, writer, findings, on_rows).run(tasks))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from algorithms.data.files.json_rows import read_json_rows
 from algorithms.data.files.tables import read_table
-from rewards.support.columns import first_of
+from rewards.support.columns import first_of, normal
 from rewards.support.errors import InputError, describe, suggest
 from rewards.support.files import file_digest
 
@@ -33,6 +33,12 @@ class Row:
                 f"{', '.join(self.columns):.300}. To name another, set +dataset.columns.{names[0]}=NAME."
             )
         return str(value)
+
+    def text_or_empty(self, *names: str) -> str:
+        """Of the first of these columns that the row has. A null there is an empty cell."""
+        present = {normal(name): value for name, value in self.columns.items()}
+        first = next((name for name in names if name in present), None)
+        return "" if first and present[first] is None else self.text(*names)
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,8 @@ class Writer:
     def add(self, split: str, example: Example, part: str = "") -> None:
         self._write({"split": split, **vars(example)})
         self.lengths[len(example.prompt_ids)] += 1
-        self.parts[part] += split == "train"
+        if split == "train":
+            self.parts[part] += 1
         self.highest_token = max(self.highest_token, max(example.prompt_ids, default=0))
 
     def finish(self, corpora: dict[str, list[str]]) -> Census:

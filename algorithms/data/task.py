@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from algorithms.config.dataset import DatasetConfig
 from algorithms.data.examples import Example
@@ -29,6 +29,7 @@ class Findings:
 class Task:
     gold_separator = ""  # between a prompt and its gold completion, where no chat template parts them
     reads_databases = False
+    outranking: ClassVar[dict[str, str]] = {"answer": "gold_answer"}  # a mapped column also takes the name tried first
 
     def __init__(self, config: DatasetConfig, reward: RewardConfig) -> None:
         self.config = config
@@ -56,6 +57,7 @@ class Task:
                 raise InputError(
                     f"dataset.columns.{ours}={theirs}, but {row.source} has no such column. {suggest(theirs, columns)}"
                 ) from None
+        found |= {first: found[name] for name, first in self.outranking.items() if name in found and first not in found}
         return Row(row.source, found | {name: value for name, value in columns.items() if normal(name) not in found})
 
     def inputs(self) -> Any:
@@ -97,7 +99,7 @@ class Task:
             answered = conversation[-1]["role"] == "assistant"
             given, gold = (conversation[:-1], conversation) if answered else (conversation, gold)
         if given is None and "{prompt}" in self.config.prompt_template:
-            given = "" if "prompt" in map(normal, row.columns) else row.text(*PROMPT_COLUMNS)
+            given = row.text_or_empty(*PROMPT_COLUMNS)
         if isinstance(given, str | int | float | None):
             prompt = self.prompt(row.source, columns if given is None else columns | {"prompt": given})
         elif is_conversation(given):
@@ -127,7 +129,7 @@ class Task:
 
 def _fill(name: str, template: str, source: str, values: dict[str, Any]) -> str:
     try:
-        return template.format_map(Columns(values))
+        return template.format_map(Columns({name: "" if value is None else value for name, value in values.items()}))
     except KeyError as error:
         column = error.args[0]
         raise InputError(

@@ -95,7 +95,7 @@ def _of_run(saved: Saved, composer: Composer, overrides: list[str], keys: set[st
         warn(f"warning: The reward uses the {trained.algo.trained_helpers[0]} that run {run.id} started from.")
     config = revise(trained, *read_overrides(composer, overrides))
     if keys & NEW_ROWS and "dataset.limit" not in keys:
-        config = with_values(config, {"dataset.limit": None})
+        config = with_values(config, {"dataset.limit": None, "dataset.streaming": False})
     elif "dataset.limit" in keys and not keys & NEW_ROWS:  # fewer rows would be split anew
         config = with_values(config, {"dataset.limit": trained.dataset.limit, "eval.limit": config.dataset.limit})
     return with_values(config, {"model.path": str(saved), "model.revision": "main"})

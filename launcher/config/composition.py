@@ -219,7 +219,10 @@ def _add_the_mixtures_rewards(config: RunConfig) -> None:
     for name, part in config.dataset.mixture.items():
         for reward in part.rewards:
             component = config.reward.components.setdefault(plugins.short_name(reward), Component())
-            component._target_ = component._target_ if reward == plugins.short_name(reward) else reward
+            if reward != plugins.short_name(reward):
+                if component._target_ not in ("", reward):
+                    raise InputError(f"The rewards {component._target_} and {reward} have one name. Rename a function.")
+                component._target_ = reward
             component.datasets = list(dict.fromkeys([*component.datasets, name]))
 
 

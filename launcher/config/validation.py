@@ -102,6 +102,12 @@ def _mixture_problems(config: RunConfig) -> Iterator[str]:
         yield "Give every part of dataset.mixture a weight above 0, or none of them."
     if mixture and (config.dataset.path or config.dataset.eval_path):
         yield "dataset.mixture replaces dataset.path and eval_path. Use dataset=custom, and set those in a part."
+    if (
+        config.dataset.streaming
+        and not all(part.limit for part in mixture.values() or [config.dataset])
+        and not config.dataset.limit
+    ):
+        yield "dataset.streaming fetches rows at each launch, so it needs dataset.limit. Set that, or switch it off."
     for name, part in mixture.items():
         if part.kind not in (None, *KINDS):
             yield f"dataset.mixture.{name}.kind={part.kind} is not an option. {suggest(part.kind or '', KINDS)}"

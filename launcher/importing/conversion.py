@@ -37,6 +37,8 @@ def convert(file: Path, gpus: int | None = None, version: str | None = None) -> 
         )
         reason = next(reasons, "it is not set" if draft.value(key) in (None, [], {}) else None)
         draft.say(key, Fate(NO_EFFECT, reason) if reason else Fate(UNSUPPORTED, "this key is not known", True))
+    missing = [setting for setting in ("model.path", "dataset.path") if not draft.settings.get(setting)]
+    draft.notes += [f"The file gives no {setting}. Set it, or a default is used." for setting in missing]
     return draft
 
 

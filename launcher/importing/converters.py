@@ -44,6 +44,7 @@ def grpo_batch(draft: Draft, key: str) -> None:
     group, accumulated = draft.count("num_generations"), draft.count("gradient_accumulation_steps")
     per_pass = draft.count(key) * _ranks(draft)
     completions = draft.count("generation_batch_size", per_pass * draft.count("steps_per_generation", accumulated))
+    completions = max(completions, per_pass * accumulated)  # an update that spans rollouts is one larger rollout
     if completions % group:
         raise InputError(
             f"On {_ranks(draft)} GPUs a rollout has {completions} completions, which are no whole groups of {group}, "
@@ -111,7 +112,7 @@ def subset(draft: Draft, key: str) -> None:
 
 
 def prompt_column(draft: Draft, key: str) -> None:
-    if draft.value(key) in ("problem", "question", "prompt"):
+    if draft.value(key) == ("problem" if draft.groups["dataset"] == "math" else "prompt"):
         draft.say(key, Fate(NO_EFFECT, "a column of that name is found by itself"))
     else:
         expected = "problem" if draft.groups["dataset"] == "math" else "prompt"
@@ -120,7 +121,8 @@ def prompt_column(draft: Draft, key: str) -> None:
 
 def rewards(draft: Draft, key: str) -> None:
     """They also tell what kind of dataset this is."""
-    names = [_OLD_REWARDS.get(str(name), short_name(str(name))) for name in draft.items(key)]
+    paths = {short_name(path): path for path in map(str, draft.items(key)) if path != short_name(path)}
+    names = [_OLD_REWARDS.get(name, short_name(name)) for name in map(str, draft.items(key))]
     if not names and draft.given.keys() & {"dataset_configs", "dataset_prompt_column"}:
         names = ["accuracy", "format"]  # the default of open-r1's script
     if not names:
@@ -130,7 +132,7 @@ def rewards(draft: Draft, key: str) -> None:
         raise InputError(f"reward_weights has {len(weights)} values for {len(names)} rewards. Give one for each.")
     if odd := [name for name in names if not name.isidentifier()]:
         raise InputError(f"{key} has {odd[0]!r:.40}, which is no name of a function. Mend the file.")
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = {f"reward.components.{name}._target_": path for name, path in paths.items()}
     for name, weight in zip(names, weights, strict=False):
         settings[f"reward.components.{name}.weight"] = decoded(weight)
         for argument, option in _REWARD_OPTIONS.get(name, {}).items():
@@ -139,14 +141,21 @@ def rewards(draft: Draft, key: str) -> None:
     draft.set([key, "reward_weights"], settings)
     if not names:
         draft.say("reward_weights", Fate(UNSUPPORTED, "they are of rewards that the file does not name", True))
-    if unknown := [name for name in names if name not in NAMED]:
+    if unknown := [name for name in names if name not in NAMED and name not in paths]:
         fixes = " ".join(f"+reward.components.{name}._target_=file.py:{name}" for name in unknown)
         draft.say(key, Fate(UNSUPPORTED, f"{', '.join(unknown)} is not built in. Supply it with {fixes}", True))
-    if {"qatch", "execution"} & {*names}:
+    if {"qatch", "execution"} & ({*names} - paths.keys()):
         draft.groups["dataset"] = "bird"
-    elif {"accuracy", "cosine", "length"} & {*names}:
+    elif {"accuracy", "cosine", "length"} & ({*names} - paths.keys()):
         draft.groups["dataset"] = "math"
         draft.settings["dataset.prompt_template"] = "{problem}"
+
+
+def evaluations(draft: Draft, key: str) -> None:
+    """eval_steps then says how many steps."""
+    strategy, epochs = draft.value(key), draft.value("num_train_epochs")
+    share = f"{100 / max(epochs, 1):.6g}%" if strategy == "epoch" and isinstance(epochs, int | float) else "25%"
+    draft.set(key, {"train.eval_steps": 0 if strategy in ("no", False, None) else share})
 
 
 def schedule_option(draft: Draft, key: str) -> None:

@@ -51,8 +51,11 @@ def as_yaml(draft: Draft, source_name: str) -> str:
     defaults = {"defaults": [{f"override /{group}": option} for group, option in groups.items()]}
     body = yaml.safe_dump(defaults | tree, sort_keys=False, allow_unicode=True, width=118)
     text = "".join(f"# {line}\n" for line in ["@package _global_", *comment]) + body
+    components = tree.get("reward", {}).get("components", {})
     refuse_secrets(source_name, text, [])
-    _check(text, source_name, [name for name in tree.get("reward", {}).get("components", ()) if name not in NAMED])
+    _check(
+        text, source_name, [name for name, part in components.items() if name not in NAMED and "_target_" not in part]
+    )
     return text
 
 

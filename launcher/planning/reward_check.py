@@ -1,5 +1,6 @@
 """Try the reward before the queue: on gold answers if the dataset has them, else on a stand-in."""
 
+import copy
 import random
 import statistics
 from collections.abc import Sequence
@@ -48,6 +49,25 @@ def check_reward(config: RewardConfig, everything: Sequence[Example], tokenizer:
     return replace(tried, deferred=f"Trying the reward {' and '.join(rubric.deferred)} needs weights.")
 
 
+def _advice_on_form(rubric: Rubric, answers: list[Answer], scores: list[Score]) -> str | None:
+    """TRL hands over strings or messages, as the dataset has them. A function for the one may not notice the other."""
+    own = [name for name in rubric.functions if not rubric.components[name]._target_.startswith("rewards.")]
+    if not own or rubric.form != "auto":
+        return None
+    other = copy.copy(rubric)
+    other.form = "messages" if isinstance(answers[0].prompt, str) else "text"
+    other.functions = {name: rubric.functions[name] for name in own}
+    found = other.score(answers[:2], TrainerState(max_steps=1))
+    if any(score.error for score in found):
+        return None
+    if any(score.errors.keys() & own for score in scores):
+        return f"It works on completions as {other.form}. Set reward.completions={other.form}."
+    differs = any(a.parts.get(name) != b.parts.get(name) for a, b in zip(found, scores, strict=False) for name in own)
+    if differs and other.form == "text":
+        return "The reward gets messages, and scores text otherwise. For text, set reward.completions=text."
+    return None
+
+
 def _try(rubric: Rubric, examples: list[Example], tokenizer: Any) -> RewardCheck:
     with_gold = [example for example in examples if example.gold]
     chosen = random.Random(0).sample(with_gold, min(SAMPLE, len(with_gold))) or examples[:2]
@@ -66,7 +86,10 @@ def _try(rubric: Rubric, examples: list[Example], tokenizer: Any) -> RewardCheck
     token_ids = [tokenizer.encode(text, add_special_tokens=False) if tokenizer else [0] for text in texts]
     answers = [Answer(e.prompt, text, ids, e.columns) for e, text, ids in zip(chosen, texts, token_ids, strict=True)]
     scores = rubric.score(answers, TrainerState(max_steps=1))
+    advice = _advice_on_form(rubric, answers, scores)
     for example, score in zip(chosen, scores, strict=True):
+        if score.error and advice:
+            raise InputError(f"On {example.source}, {score.error}.\n{advice}")
         if score.error:
             raise InputError(
                 f"On {example.source}, {score.error}.\nA reward is called with prompts, completions, completion_ids "
@@ -77,7 +100,7 @@ def _try(rubric: Rubric, examples: list[Example], tokenizer: Any) -> RewardCheck
     if not any(rubric.weights[name] for name in rubric.functions):
         return RewardCheck("not tried yet" if rubric.deferred else "none", logged=logged)
     if not with_gold:
-        return RewardCheck("ran on a trial answer; this dataset has no gold completions", logged=logged)
+        return RewardCheck("ran on a trial answer; this dataset has no gold completions", advice, logged=logged)
     scores = [score if example.gold else Score() for example, score in zip(chosen, scores, strict=True)]
     rewards = [score.reward for score in scores if score.reward is not None]
     if not rewards:
@@ -88,5 +111,7 @@ def _try(rubric: Rubric, examples: list[Example], tokenizer: Any) -> RewardCheck
     if not any(rewards):
         warning = f"All {len(chosen)} sampled gold answers get reward 0, so a right answer earns nothing."
     return RewardCheck(
-        f"{len(rewards)} gold answers score {statistics.fmean(rewards):.3f} on average", warning, logged=logged
+        f"{len(rewards)} gold answers score {statistics.fmean(rewards):.3f} on average",
+        warning or advice,
+        logged=logged,
     )

@@ -17,6 +17,7 @@ from rewards.support.workers import Workers
 Verdict = Literal["right", "wrong", "too slow", "bad gold"]
 MAX_MEMORY_MB = 2048
 _INTEGER = re.compile(r"-?[0-9]{1,99}")
+_DECIMAL = re.compile(r"-?[0-9]{1,99}(?:\.[0-9]{1,99})?")
 
 
 class Grader:
@@ -36,7 +37,7 @@ class Grader:
         entries = {
             gold: cache_dir() / "maths" / digest([gold, self.limit])
             for gold in distinct
-            if not _INTEGER.fullmatch(gold)
+            if not _DECIMAL.fullmatch(gold)
         }
         new = [gold for gold, entry in entries.items() if not read_json(entry)]
         verdicts = self._compare([(gold, gold) for gold in new])

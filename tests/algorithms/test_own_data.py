@@ -149,3 +149,23 @@ def test_each_dataset_of_a_mixture_has_its_own_reward(train, reward_file, tmp_pa
     assert {row["prompt_ids"][-1] for row in rows(run / "examples")} == {13}
     with pytest.raises(InputError, match="No reward scores chat: chat"):
         train(*common, mixture[0], f"+dataset.mixture.chat={{path:'{folder}/chat.csv',weight:1}}")
+
+
+def test_a_title_that_starts_like_a_header_a_null_and_an_outranked_column(tmp_path):
+    (tmp_path / "a.csv").write_text("Question, with answers\nquestion,answer\na,1\n")
+    assert [example.columns for example in load(tmp_path / "a.csv").splits.train] == [{"question": "a", "answer": "1"}]
+    rows = [
+        {"question": "a", "input": "b", "hint": None, "label": 1, "gold": 2},
+        {"question": None, "input": "b", "hint": "", "label": 1},
+    ]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    [only] = load(tmp_path / "a.json", prompt_template="{prompt}{hint}", columns={"answer": "label"}).splits.train
+    assert (only.prompt[0]["content"], only.columns["gold_answer"]) == ("a", 1)
+
+
+def test_a_reward_for_plain_text_is_recognised_and_served(train, reward_file):
+    plain = [reward_file("return [len(text.strip()) for text in completions]"), "train.max_steps=1"]
+    with pytest.raises(InputError, match=r"Set reward\.completions=text"):
+        train(*plain)
+    scored = rows(train(*plain, "reward.completions=text") / "completions.jsonl")
+    assert [row["reward"] for row in scored] == [len(row["completion"].strip()) for row in scored]

@@ -63,12 +63,12 @@ def _width(cells: list[str]) -> int:
 
 
 def _layout(lines: list[str], expected: Collection[str], usual: str) -> Layout | None:
-    """The first line that has an expected name, or else the first of those that name the most columns."""
+    """The first line with the most expected names, or else the first that has two cells."""
 
     def merit(layout: Layout) -> tuple[Any, ...]:
         named = [name for name in layout.names if name]
-        if not set(named).isdisjoint(expected):
-            return 1, -layout.above, len(named), layout.delimiter == usual
+        if known := len(set(named).intersection(expected)):
+            return known, -layout.above, len(named), layout.delimiter == usual
         return 0, min(len(named), 2), -layout.above, len(named), layout.delimiter == usual
 
     candidates = []

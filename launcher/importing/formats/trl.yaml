@@ -8,6 +8,7 @@ defaults:
   logging_steps: 10
   save_steps: 500
   eval_strategy: "no"
+  dataset_test_split: test
   use_peft: false
   lora_r: 16
   lora_alpha: 32
@@ -19,6 +20,9 @@ keys:
   model_id: model.path
   _name_or_path: {to: model.path, when: "!model_name_or_path"}
   model_revision: model.revision
+  model_init_kwargs.revision: model.revision
+  model_init_kwargs.quantization_config*: {only: [], why: set model.quantization}
+  resume_from_checkpoint: {only: [true, false], why: "to start from its weights, name it in model.path"}
   tokenizer_name_or_path: {by: own_tokenizer}
   chat_template: model.chat_template
   trust_remote_code: {only: [false], harmless: true, why: "read the model's code, then set model.trust_remote_code=true"}
@@ -47,7 +51,8 @@ keys:
   dataset_splits: dataset.split
   dataset_prompt_column: {by: prompt_column}
   system_prompt: dataset.system_prompt
-  max_prompt_length: {to: dataset.max_prompt_length, skip: [null]}
+  max_prompt_length: {to: dataset.max_prompt_length, rename: {null: 32768}}  # no limit but the context
+  shuffle_dataset: {only: [true], why: prompts are always shuffled}
 
   seed: seed
   learning_rate: train.learning_rate
@@ -90,7 +95,7 @@ keys:
   push_to_hub: {only: [false], harmless: true, why: upload with launch export --push}
 
   logging_steps: {to: train.logging_steps, updates: true}
-  eval_strategy: {cases: {"no": {train.eval_steps: 0}, false: {train.eval_steps: 0}, steps: {train.eval_steps: 25%}, epoch: {train.eval_steps: 100%}}}
+  eval_strategy: {by: evaluations}
   eval_steps: {to: train.eval_steps, when: eval_strategy, skip: [null], updates: true}
   dataset_test_split: {to: dataset.eval_split, when: eval_strategy}
   save_steps: {to: train.save_steps, updates: true}
@@ -112,9 +117,9 @@ no_effect:
     per_gpu_* per_device_eval_batch_size ignore_bias_buffers parallelism_config*
   the plan prepares the data: >-
     dataloader_* data_seed dataset_num_proc remove_unused_columns label_names length_column_name ignore_data_skip
-    shuffle_dataset dataset_streaming past_index
+    dataset_streaming past_index
   runs have folders, names and logs of their own: >-
-    output_dir overwrite_* run_name logging_* log_* save_* resume_from_checkpoint restore_callback_* disable_tqdm debug
+    output_dir overwrite_* run_name logging_* log_* save_* restore_callback_* disable_tqdm debug
     include_* skip_memory_metrics num_completions_to_print wandb_* _wandb* do_train do_predict callbacks project trackio_*
   it is about uploading, which launch export does: hub_* push_to_hub_*
   the eval settings decide it: >-

@@ -9,7 +9,9 @@ defaults: {reward_funcs: null, learning_rate: 1.0e-6, num_generations: 8}
 eras:  # from the defaults in each release's GRPOConfig
   "0.14":
     has: [dataset_configs, vllm_device, vllm_gpu_memory_utilization]
-    lacks: [reward_weights, log_completions, vllm_dtype, vllm_max_model_len, vllm_mode, top_p, epsilon, num_iterations, loss_type]
+    lacks: [reward_weights, log_completions, vllm_dtype, vllm_max_model_len, vllm_mode, top_p, top_k, epsilon,
+      epsilon_high, num_iterations, loss_type, scale_rewards, steps_per_generation, generation_batch_size,
+      mask_truncated_completions, importance_sampling_level, dataset_prompt_column]
     below: [per_device_train_batch_size, num_generations]
     defaults:
       batch_counts_prompts: true

@@ -4,7 +4,7 @@ recognised_by: [packing, max_seq_length, dataset_text_field, completion_only_los
 groups: {algo: sft}
 notes:
   - Only completions are learnt from, and a row that is too long is dropped, where TRL cut it.
-defaults: {learning_rate: 2.0e-5}
+defaults: {learning_rate: 2.0e-5, max_length: 1024}
 keys:
   per_device_train_batch_size: {by: rows_per_step}
   max_length: &length {to: [dataset.max_prompt_length, rollout.max_completion_length], skip: [null]}
