@@ -27,6 +27,7 @@ class Architecture:
     query_width: int  # heads times their size
     key_width: int
     mlp_width: int  # per token: the active experts' together
+    mlp_tensors: int  # of that width, which the backward pass needs
     active_experts: int
     experts: int  # in a layer
     expert_layers: tuple[int, ...]
@@ -100,6 +101,7 @@ def inspect_model(model: ModelConfig, folder: Path | None, key: str = "model.pat
         query_width=heads * head_size,
         key_width=(first("num_key_value_heads") or heads) * head_size,
         mlp_width=(mlp or 4 * text.hidden_size) * max(experts, 1) + (first("shared_expert_intermediate_size") or 0),
+        mlp_tensors=7 if first("activation_function", "hidden_act") == "gelu_new" else 4,  # GPT-2 spells its GELU out
         active_experts=experts,
         experts=max((layer.count for layer in routed.values()), default=0),
         expert_layers=tuple(routed),

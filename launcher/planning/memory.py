@@ -209,7 +209,7 @@ class Workload:
             "float32 master weights": 4 * on_device if self.zero else 0,
             "optimiser state": self.state_bytes * on_device,
             "vLLM's graphs and context": 1.5 * GB if self.colocates and self.placement.on_gpu else 0,
-            "runtime": 1.5 * GB if self.placement.on_gpu else 0.8 * GB,
+            "runtime": 1.5 * GB if self.placement.on_gpu else (0.8 + 0.2 * self.zero) * GB,
         }
 
     @property
@@ -230,7 +230,7 @@ class Workload:
         model, config, width = self.model, self.config, self.width
         checkpoints = self.checkpoints if checkpoints is None else checkpoints
         # What one layer keeps of each token: its norms' float32 inputs, and the inputs and outputs of its products.
-        vectors = 4 * model.hidden + 2 * model.query_width + 2 * model.key_width + 4 * model.mlp_width
+        vectors = 4 * model.hidden + 2 * model.query_width + 2 * model.key_width + model.mlp_tensors * model.mlp_width
         layer = tokens * (8 * model.hidden + width * (vectors + 2 * model.active_experts * model.hidden))
         if config.model.lora.use_dora:
             layer *= 2
@@ -247,7 +247,8 @@ class Workload:
         head += tokens * model.hidden * 8 + (0 if config.model.lora.r else model.vocabulary * model.hidden * 6)
         buckets = 2 * 4 * min(ZERO_BUCKET, model.trained) if self.zero else 0
         copies = self.adapted_layer_of_experts * (2 if checkpoints else model.layers + 1)
-        return self.gradients | {
+        # The host's allocator keeps what the optimiser's step has freed, and the next pass cannot reuse all of it.
+        return (self.gradients if self.placement.on_gpu else self.optimizer_step) | {
             "activations": activations,
             "output head": head,
             "gradient buckets": buckets,

@@ -1,6 +1,7 @@
 """Import the libraries once, and fork for each rank that asks. Our own code is still imported from its snapshot."""
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import json
@@ -10,6 +11,7 @@ import select
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import psutil
 
@@ -20,6 +22,11 @@ LIBRARIES += " trl.kernels trl.trainer.utils deepspeed scipy.special submitit bi
 def become_the_rank(order, streams):
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
+    for kind in ("net", "uts", "mnt"):  # each of the sandbox's nodes has its own
+        theirs = Path(f"/proc/{order['pid']}/ns/{kind}")
+        if theirs.exists() and theirs.readlink() != Path(f"/proc/self/ns/{kind}").readlink():
+            with theirs.open() as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
     os.chdir(order["cwd"])
     os.environ.clear()
     os.environ.update(order["environment"])
