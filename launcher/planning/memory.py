@@ -155,7 +155,15 @@ class Workload:
             *[training, self.optimizer_step] * self.config.algo.trains,
         ]
         peak = self.resident | max(phases, key=lambda items: sum(items.values())) | ({} if self.vllm_sleeps else vllm)
+        peak = max(peak, self.loading, key=lambda items: sum(items.values()))
         return {name: size for name, size in peak.items() if size}
+
+    @property
+    def loading(self) -> Items:
+        """On a CPU, a checkpoint in half precision stays mapped while it is converted."""
+        is_half = str(getattr(self.model.config, "dtype", "")).endswith("16")
+        mapped = 2 * self.model.parameters * (is_half and self.width == 4 and not self.placement.on_gpu)
+        return {name: self.resident[name] for name in ("weights", "runtime")} | {"checkpoint being loaded": mapped}
 
     @property
     def total(self) -> float:
