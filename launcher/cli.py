@@ -18,11 +18,14 @@ COMMANDS = {
     "logs": ("RUN", "Print a run's log, and why it failed."),
     "cancel": ("RUN...", "Stop runs. Each saves its last finished step."),
     "resume": ("RUN... [OVERRIDES]", "Go on with runs, on other hardware or for more steps if you like."),
+    "compare": ("[PATH...]", "Rank and diagnose runs, sweeps or any trainer_state.json."),
+    "report": ("[PATH...]", "Write their curves, ranking and completions as one HTML file."),
     "eval": ("[RUN] [OVERRIDES]", "Evaluate a run's model, or a base model, here or as a job."),
     "export": ("RUN", "Write a run's model as plain safetensors, with a model card."),
     "sync": ("RUN...", "Upload what W&B logged offline."),
     "import": ("FILE", "Turn a TRL recipe, a W&B config or Ray's params.json into an experiment."),
     "score": ("[OVERRIDES]", "Score a dataset's completion column without training."),
+    "completion": ("SHELL", "Print the script that completes commands in bash, zsh or fish."),
 }
 # By flags: the commands that take the option ("" is launch itself), and argparse's settings. Help alone is a switch.
 OPTIONS: dict[tuple[str, ...], tuple[tuple[str, ...], dict[str, Any]]] = {
@@ -30,7 +33,12 @@ OPTIONS: dict[tuple[str, ...], tuple[tuple[str, ...], dict[str, Any]]] = {
     ("--wait",): (("", "resume", "eval"), {"help": "wait for submitted jobs, and exit with their result"}),
     ("--fresh",): (("", "eval"), {"help": "start a new run even if this one exists; the old one is kept"}),
     ("--new-code",): (("", "resume"), {"help": "resume with today's code instead of the run's snapshot"}),
-    ("--json",): (("plan", "status", "score", "eval", "import"), {"help": "print strict JSON and nothing else"}),
+    ("--json",): (
+        ("plan", "status", "compare", "score", "eval", "import"),
+        {"help": "print strict JSON and nothing else"},
+    ),
+    ("--csv",): (("compare",), {"help": "print CSV, a line for each run"}),
+    ("--by",): (("compare", "report"), {"help": "a metric, or a sum such as 'eval_reward - 0.1*kl'", "metavar": "SUM"}),
     ("--watch",): (("status",), {"help": "refresh until no run is queued or running"}),
     ("-f", "--follow"): (("logs",), {"help": "keep printing until the run ends"}),
     ("--rank",): (("logs",), {"help": "whose log (default 0)", "type": int, "default": 0}),
@@ -44,7 +52,7 @@ OPTIONS: dict[tuple[str, ...], tuple[tuple[str, ...], dict[str, Any]]] = {
         ("export",),
         {"help": "of merged weights (default float32, which loses nothing)", "choices": ["float32", "bfloat16"]},
     ),
-    ("-o", "--output"): (("export", "import"), {"help": "where to write it", "metavar": "PATH"}),
+    ("-o", "--output"): (("compare", "report", "export", "import"), {"help": "where to write it", "metavar": "PATH"}),
     ("--gpus",): (("import",), {"help": "how many GPUs trained in the original run", "type": int, "metavar": "N"}),
     ("--trl",): (("import",), {"help": "the TRL version that it was written for", "metavar": "VERSION"}),
     ("--force",): (("import",), {"help": "replace the output if it exists"}),
@@ -104,6 +112,10 @@ def main(argv: list[str] | None = None) -> NoReturn:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a login node's locale may be plain ASCII
         sys.stdout.reconfigure(encoding="utf-8")
+    if "_ARGCOMPLETE" in os.environ:  # Tab was pressed
+        from launcher.commands.completion import complete
+
+        complete()
     try:
         code = run_command(sys.argv[1:] if argv is None else argv)
     except (InputError, RunError) as error:

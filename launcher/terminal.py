@@ -1,7 +1,9 @@
 """Printing. Models' and users' text goes through here, so that it cannot steer the terminal."""
 
 import re
+import shutil
 import sys
+import textwrap
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -24,6 +26,14 @@ def table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in columns]
     padded = [[cell.ljust(width) for cell in column] for column, width in zip(columns, widths, strict=True)]
     return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+
+
+def paragraph(text: str, lead: str = "") -> str:
+    """Wrapped for a terminal, and left on one line for a pipe."""
+    if not sys.stdout.isatty():
+        return lead + text
+    width = max(60, shutil.get_terminal_size().columns)
+    return textwrap.fill(text, width, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False)
 
 
 def duration(seconds: float) -> str:

@@ -1,5 +1,6 @@
 """Everything that the trainer is told."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -70,6 +71,15 @@ class Sizes:
 
 
 @dataclass(frozen=True)
+class Rungs:
+    """The steps after which a search compares the run with others. Each is logged, whatever the intervals say."""
+
+    steps: tuple[int, ...] = ()
+    evaluate: bool = False  # and evaluated
+    judge: Callable[[int], None] | None = None  # called on the main rank with the step; it may ask the run to stop
+
+
+@dataclass(frozen=True)
 class Job:
     recipe: Recipe
     sizes: Sizes
@@ -82,6 +92,7 @@ class Job:
     name: str = "run"
     sweep: str | None = None
     logged_config: dict[str, Any] = field(default_factory=dict)
+    rungs: Rungs = Rungs()
 
     def interval(self, value: Every) -> Interval:
         return Interval.parse(value, self.sizes.max_steps)

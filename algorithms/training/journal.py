@@ -114,8 +114,8 @@ class Journal:
                 for index, sample in enumerate(samples[:shown])
             ),
         )
-        is_last = state.global_step == state.max_steps
-        if is_last or self.job.interval(recipe.train.logging_steps).is_due(state.global_step):
+        is_awaited = state.global_step in (state.max_steps, *self.job.rungs.steps)
+        if is_awaited or self.job.interval(recipe.train.logging_steps).is_due(state.global_step):
             current = {"learning_rate": metrics["learning_rate"], "num_tokens": float(state.num_input_tokens_seen)}
             self._log(average(tally.unlogged) | current, prefix="")
             tally.unlogged.clear()

@@ -189,7 +189,8 @@ class Session:
 
     def evaluate_if_due(self) -> None:
         interval = self.job.interval(self.job.recipe.train.eval_steps)
-        due = interval.is_due(self.step) or self.step == self.job.sizes.max_steps
+        rungs = self.job.rungs
+        due = interval.is_due(self.step) or self.step in (self.job.sizes.max_steps, *rungs.steps * rungs.evaluate)
         if self.data.held_out and due and not self.journal.evaluation(self.step):
             start = time.perf_counter()
             self._seed_user_code(purpose=1)
@@ -199,6 +200,10 @@ class Session:
                 metrics |= drift(self.journal.evaluation(0) if self.step else metrics, metrics)
             self.journal.record_evaluation(samples, metrics | {"runtime": time.perf_counter() - start})
         self._check_health()
+        if rungs.judge and self.step in rungs.steps:
+            if self.ranks.is_main:
+                rungs.judge(self.step)
+            self.passes.stop_if_asked()
 
     def _check_health(self) -> None:
         """Also on resuming, so that a stopped run only goes on if its limit was raised."""

@@ -1,23 +1,39 @@
 """launch cancel."""
 
+import contextlib
 from argparse import Namespace
+from dataclasses import replace
 
 from launcher import scheduler
 from launcher.commands.selection import required_runs, split_words
 from launcher.runs.run import Run
 from launcher.runs.status import statuses
 from launcher.runs.store import Store
+from launcher.search.record import Search, searches_in
 from launcher.terminal import say
 from rewards.support.errors import RunError
 
 
 def main(args: Namespace) -> int:
     store, names, _ = split_words(args)
+    for search in searches_in(store, names) if names else ():  # first, or it would start more runs
+        _cancel_search(search)
     runs = required_runs(store, names)
     for folder in dict.fromkeys(run.folder.parent for run in runs):
         with Store(folder).lock():
             _cancel([Run(run.folder) for run in runs if run.folder.parent == folder])
     return 0
+
+
+def _cancel_search(search: Search) -> None:
+    with search.store.lock():
+        if search.state() != "running":
+            return
+        search.save_record(replace(search.record, cancelled=True))
+    with contextlib.suppress(scheduler.SchedulerError):  # a controller that is left sees the mark, and ends
+        if job_ids := search.jobs():
+            scheduler.call("scancel", *job_ids)
+    say(f"Search {search.record.name}: cancelled")
 
 
 def _cancel(runs: list[Run]) -> None:

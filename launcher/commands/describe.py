@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import json
-import shutil
 import textwrap
 from argparse import Namespace
 
@@ -13,7 +12,7 @@ from launcher.cli import COMMANDS, build_parser
 from launcher.config.composition import Composer
 from launcher.config.schema import GROUPS, to_plain
 from launcher.config.settings import settings_of
-from launcher.terminal import say
+from launcher.terminal import paragraph, say
 from rewards.support.errors import InputError
 
 
@@ -30,11 +29,11 @@ def main(args: Namespace) -> int:
             say(f"  launch {f'{name} {arguments}':<27}{description}")
         say("\nconfig groups, chosen as model=qwen7b:")
         for group in GROUPS:
-            _wrapped(f"  {group:<12}", ", ".join(composer.options(group)))
+            say(paragraph(", ".join(composer.options(group)), f"  {group:<12}"))
         say("\nsettings, overridden as train.max_steps=100:")
         for setting in settings_of(composer.finish(composed)):
             say(f"  {setting.key}={textwrap.shorten(json.dumps(to_plain(setting.value)), 90)}")
-            _wrapped(" " * 6, setting.description)
+            say(paragraph(setting.description, " " * 6))
         return 0
     keys = [key for key in composed if args.cfg == "all" or (key == "hydra") == (args.cfg == "hydra")]
     shown = OmegaConf.masked_copy(composed, [str(key) for key in keys])
@@ -48,8 +47,3 @@ def main(args: Namespace) -> int:
     except OmegaConfBaseException as error:
         raise InputError(composer.explain(error)) from error
     return 0
-
-
-def _wrapped(lead: str, text: str) -> None:
-    width = max(60, shutil.get_terminal_size().columns)
-    say(textwrap.fill(text, width, initial_indent=lead, subsequent_indent=" " * len(lead)))

@@ -30,6 +30,7 @@ OF_TRAINING = (
     "train",
     "model.lora",
     "wandb",
+    "search",
     "eval.best",
     "eval.max_perplexity_ratio",
     "eval.max_repetition_rise",

@@ -16,11 +16,17 @@ from rewards.support.files import digest
 def main(args: Namespace) -> int:
     if args.resolve or args.package:
         raise InputError("--resolve and --package go with --cfg job.")
-    planner, plans = plan_all(args)
+    planner, plans, search = plan_all(args)
     from launcher.execution.dispatch import Dispatcher
     from launcher.planning.explanation import explain
 
-    say(explain(plans) + "\n")
+    if search and args.fresh:
+        raise InputError("A search reuses the runs that exist. For new ones, give it another runs_dir.")
+    say(explain(plans, search.lines() if search else ()) + "\n")
+    if search:
+        from launcher.search.launching import launch_search
+
+        return launch_search(search, planner, config_dir=args.config_dir, new_code=args.new_code, wait=args.wait)
     sweep = None
     if args.multirun:
         names = {plan.config.name for plan in plans}

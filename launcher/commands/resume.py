@@ -9,6 +9,7 @@ from launcher.config.composition import Composer
 from launcher.config.revision import read_overrides, revise
 from launcher.runs import identity
 from launcher.runs.store import Store
+from launcher.search.record import searches_in
 from launcher.terminal import say
 from rewards.support.errors import InputError
 
@@ -16,6 +17,11 @@ from rewards.support.errors import InputError
 def main(args: Namespace) -> int:
     store, names, overrides = split_words(args, overrides_allowed=True)
     runs = required_runs(store, names)
+    for search in searches_in(store, names):
+        raise InputError(
+            f"{search.record.name} is a search, and this would train the trials that it stopped. "
+            "Give its launch command again, or resume one run by its id."
+        )
     if len({run.folder.parent for run in runs}) > 1:
         raise InputError("These runs are in different folders. Resume them one folder at a time.")
     composer = Composer(args.config_dir)
@@ -35,8 +41,8 @@ def main(args: Namespace) -> int:
 
 def _refuse_fixed_keys(keys: list[str]) -> None:
     for key in keys:
-        if key == "name" or not (identity.is_operational(key) or key in identity.LENGTH):
+        if key.partition(".")[0] in ("name", "search") or not (identity.is_operational(key) or key in identity.LENGTH):
             raise InputError(
                 f"{key} cannot change in a run that exists. Launch a new run with it. "
-                f"launch resume takes: {', '.join(identity.LENGTH + identity.OPERATIONAL[2:])}."
+                f"launch resume takes: {', '.join(identity.LENGTH + identity.OPERATIONAL[3:])}."
             )

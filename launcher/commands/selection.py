@@ -1,9 +1,11 @@
-"""The arguments of commands that act on runs."""
+"""The arguments that commands have in common."""
 
 from argparse import Namespace
+from pathlib import Path
 
+from algorithms.run_folder import TRAINER_STATE
 from launcher.config.schema import RunConfig
-from launcher.runs.run import Run
+from launcher.runs.run import RECORD, Run
 from launcher.runs.store import Store
 from rewards.support.errors import InputError
 
@@ -33,3 +35,13 @@ def one_run(store: Store, names: list[str]) -> Run:
     if len(runs) > 1:
         raise InputError(f"This command takes one run, and these are {len(runs)}. Name one: see launch status.")
     return runs[0]
+
+
+def output_file(given: str, suffixes: tuple[str, ...]) -> Path:
+    """It will be replaced. Asking for a suffix keeps a slip, such as a swapped argument, from costing a file."""
+    file = Path(given).expanduser()
+    if file.suffix not in suffixes or file.is_dir():
+        raise InputError(f"-o {given} must be a file whose name ends in {' or '.join(suffixes)}.")
+    if file.name == TRAINER_STATE or (file.with_name(RECORD).exists() and file.suffix == ".json" and file.exists()):
+        raise InputError(f"-o {given} would replace a run's own file. Choose another name.")
+    return file

@@ -1,20 +1,30 @@
 """launch status."""
 
+import contextlib
 import json
 import sys
 import time
 from argparse import Namespace
+from dataclasses import asdict
 from typing import Any
 
+from algorithms.run_folder import TRAINER_STATE
 from launcher.commands.selection import split_words
 from launcher.execution.following import count_states
+from launcher.results.loading import Result, result_of
+from launcher.results.tables import explained
+from launcher.runs.run import Run
 from launcher.runs.status import Status, statuses
 from launcher.runs.store import Store
+from launcher.search.record import searches_in
 from launcher.terminal import duration, say, table, warn
 from rewards.support.errors import InputError
 
 WATCH_SECONDS = 5
-HEADER = ["ID", "NAME", "STATE", "STEP", "REWARD", "CUT OFF", "ETA", "STARTS", "JOB", "SWEPT", "DETAIL"]
+HEADER = ["ID", "NAME", "STATE", "STEP", "REWARD", "CUT OFF", "ETA", "STARTS", "JOB", "SWEPT", "DIAGNOSIS", "DETAIL"]
+MAX_EXPLAINED = 3
+MAX_DIAGNOSED = 100
+DIAGNOSED_BYTES = 64 * 2**20
 
 
 def main(args: Namespace) -> int:
@@ -23,15 +33,24 @@ def main(args: Namespace) -> int:
         raise InputError("--json prints one document, so it cannot go with --watch.")
     while True:
         found = _look(store, names)
+        results = _diagnosable(found)
         if args.json:
-            print(json.dumps([_as_json(status) for status in found], indent=2, allow_nan=False))
+            print(json.dumps([_as_json(s, results.get(s.run)) for s in found], indent=2, allow_nan=False))
             return 0
         if args.watch and sys.stdout.isatty():
             print("\x1b[H\x1b[2J", end="")
-        say(table([HEADER, *map(_as_row, found)]) if found else f"No runs in {store.folder}.")
+        rows = [_as_row(status, results.get(status.run)) for status in found]
+        say(table([HEADER, *rows]) if found else f"No runs in {store.folder}.")
         if len(found) > 1:
             say(count_states(found))
-        if not args.watch or not any(status.busy for status in found):
+        for block in explained(list(results.values())) if len(found) <= MAX_EXPLAINED else ():
+            say(f"\n{block}")
+        if len(results) < sum(status.progress.step > 0 for status in found):
+            say("Only the newest logs are diagnosed here. launch compare reads them all.")
+        searches = {search: search.state() for search in searches_in(store, names)}
+        for search, state in searches.items():
+            say(f"\n{search.describe(state)}")
+        if not args.watch or not (any(status.busy for status in found) or "running" in searches.values()):
             return 0
         time.sleep(WATCH_SECONDS)
 
@@ -48,7 +67,19 @@ def _look(store: Store, names: list[str]) -> list[Status]:
     return statuses([run for _, run in sorted(readable, key=lambda pair: pair[0])])
 
 
-def _as_json(status: Status) -> dict[str, Any]:
+def _diagnosable(found: list[Status]) -> dict[Run, Result]:
+    """Running ones first and then the newest, for as long as status stays quick."""
+    results: dict[Run, Result] = {}
+    room = DIAGNOSED_BYTES
+    for status in sorted(found, key=lambda status: (status.busy, status.run.record.created), reverse=True):
+        if status.progress.step and room > 0:
+            with contextlib.suppress(InputError, OSError):  # launch compare says what is wrong with it
+                room -= max((status.run.folder / TRAINER_STATE).stat().st_size, DIAGNOSED_BYTES // MAX_DIAGNOSED)
+                results[status.run] = result_of(status)
+    return {status.run: results[status.run] for status in found if status.run in results}
+
+
+def _as_json(status: Status, result: Result | None) -> dict[str, Any]:
     record, progress = status.run.record, status.progress
     return {
         "id": status.run.id,
@@ -66,10 +97,11 @@ def _as_json(status: Status) -> dict[str, Any]:
         "starts": status.starts,
         "sweep": record.sweep,
         "swept": record.swept,
+        "diagnosis": result and [asdict(finding) for finding in result.findings],
     }
 
 
-def _as_row(status: Status) -> list[str]:
+def _as_row(status: Status, result: Result | None) -> list[str]:
     record, progress = status.run.record, status.progress
     return [
         status.run.id,
@@ -82,5 +114,6 @@ def _as_row(status: Status) -> list[str]:
         str(status.starts),
         status.job_id or "",
         " ".join(map("=".join, record.swept.items())),
+        "; ".join(finding.label for finding in result.findings) if result else "",
         status.detail or "",
     ]

@@ -37,6 +37,7 @@ from rewards.support.files import BYTE_ORDER_MARKS, read_text, write_text
 CONF = ROOT / "conf"
 _OPEN_KEYS = (
     "hardware.sbatch.",
+    "search.sbatch.",
     "dataset.columns.",
     "train.lr_scheduler_kwargs.",
     "algo.args.",
@@ -67,10 +68,14 @@ class Composer:
                 f"--config-dir {config_dir} is not a folder. It should hold files like experiment/NAME.yaml."
             )
         register_schemas()
-        for file in _option_files(self.folders[-1]) if config_dir else ():
+        for file in self.user_files:
             refuse_if_oversized(file)
         if config_dir and (scratch := _with_headers_first(self.folders[-1])):
             self._scratch, self.folders[-1] = scratch, Path(scratch.name)
+
+    @property
+    def user_files(self) -> list[Path]:
+        return _option_files(self.folders[-1]) if self.folders[1:] else []
 
     def options(self, group: str) -> list[str]:
         return sorted({file.stem for folder in self.folders for file in (folder / group).glob("*.yaml")})

@@ -24,9 +24,21 @@ class Point:
     label: str  # its algo, model and dataset
 
 
-def expand(composer: Composer, lines: Sequence[str], *, multirun: bool) -> list[Point]:
+def is_search(composer: Composer, lines: Sequence[str]) -> bool:
+    """Whether this sweep has search.trials, which an experiment's file may set too."""
     parsed = composer.parse(lines)
-    axes = [_choices(composer, override, multirun) for override in parsed]
+    if given := [override for override in parsed if override.key_or_group == "search.trials"]:
+        return given[-1].value() is not None
+    groups = [override for override in parsed if override.key_or_group in GROUPS]
+    return composer.compose([choices_of(composer, group, True)[0] for group in groups]).search.trials is not None
+
+
+def expand(composer: Composer, lines: Sequence[str], *, multirun: bool, searching: bool = False) -> list[Point]:
+    parsed = composer.parse(lines)
+    for override in [] if searching else parsed:
+        if override.key_or_group.startswith("search.") and override.value() is not None:
+            raise InputError(f"{override.key_or_group} is for a search, which needs launch -m and search.trials.")
+    axes = [choices_of(composer, override, multirun) for override in parsed]
     if math.prod(map(len, axes)) > MAX_POINTS:
         raise InputError(f"This sweep has more than {MAX_POINTS:,} points, which is the limit. Narrow its ranges.")
     keys = [override.key_or_group for override in parsed]
@@ -53,7 +65,7 @@ def expand(composer: Composer, lines: Sequence[str], *, multirun: bool) -> list[
     return points
 
 
-def _choices(composer: Composer, override: Override, multirun: bool) -> list[str]:
+def choices_of(composer: Composer, override: Override, multirun: bool) -> list[str]:
     """The override lines that this one stands for."""
     line = override.input_line or ""
     if not override.is_sweep_override():
@@ -61,7 +73,7 @@ def _choices(composer: Composer, override: Override, multirun: bool) -> list[str
     if not multirun:
         raise InputError(f"{line} lists several values. Add -m to sweep them, or quote the value: \"key='a,b'\".")
     if not override.is_discrete_sweep():
-        raise InputError(f"{line} is continuous. Sweep a list, range() or glob().")
+        raise InputError(f"{line} is continuous. Add search.trials=12 to search it, or sweep a list or range().")
     sweep, key = override.value(), override.get_key_element()
     if getattr(sweep, "shuffle", False) and hasattr(sweep, "range"):
         sweep.shuffle = False  # type: ignore[union-attr]  # Hydra would list all of an endless range first

@@ -18,6 +18,7 @@ from algorithms.config.algo import (
 )
 from algorithms.config.job import Recipe
 from launcher.config.hardware import HardwareConfig
+from launcher.config.search import SearchConfig
 
 T = TypeVar("T")
 
@@ -37,6 +38,7 @@ ALGO_SCHEMAS: dict[str, type[AlgoConfig]] = {
 @dataclass
 class RunConfig(Recipe):
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
+    search: SearchConfig = field(default_factory=SearchConfig)
     name: str | None = None
     """What commands and W&B call the run, or with -m the sweep. null: made from algo, model and dataset."""
     runs_dir: str = "runs"

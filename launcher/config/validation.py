@@ -11,6 +11,7 @@ from algorithms.config.evaluation import METRICS, PERPLEXITY
 from algorithms.config.intervals import Interval, parse_duration
 from launcher.config.hardware import parse_minutes
 from launcher.config.schema import RunConfig, value_at
+from launcher.config.search import SearchConfig
 from launcher.config.settings import Setting, settings_of
 from rewards.config import ExpertCacheConfig, ReconstructionConfig
 from rewards.summaries.reconstruction import SUMMARY_FIELD
@@ -44,6 +45,7 @@ def validate(config: RunConfig) -> None:
         *_rollout_problems(config),
         *_eval_problems(config),
         *_hardware_problems(config),
+        *_search_problems(config.search),
     ]
     if problems:
         raise InputError("\n".join(problems))
@@ -222,3 +224,17 @@ def _hardware_problems(config: RunConfig) -> Iterator[str]:
             yield f"hardware.sbatch.{option} is derived from the other settings, and runs depend on it. Remove it."
         elif isinstance(value, list | dict):
             yield f"hardware.sbatch.{option}={value} must be one value. Put a list in quotes: \"'a,b'\"."
+
+
+def _search_problems(search: SearchConfig) -> Iterator[str]:
+    try:
+        is_in_steps = Interval.parse(search.min_steps, 1).steps > 0
+    except ValueError:
+        is_in_steps = False
+    if not is_in_steps:
+        yield f"search.min_steps={search.min_steps} must be steps (20) or a share of the run (10%), above 0."
+    for option, value in search.sbatch.items():
+        if option.replace("_", "-") in ("array", "job-name", "output", "dependency", "chdir"):
+            yield f"search.sbatch.{option} is set by the search, which depends on it. Remove it."
+        elif isinstance(value, list | dict):
+            yield f"search.sbatch.{option}={value} must be one value. Put a list in quotes: \"'a,b'\"."

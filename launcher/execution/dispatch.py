@@ -4,7 +4,7 @@ import contextlib
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -38,6 +38,12 @@ class Entry(NamedTuple):
     request: Request | None = None  # if that is on SLURM
 
 
+class TrialLink(NamedTuple):
+    search: str
+    number: int
+    on_run: Callable[[Run], None]  # called once the run has a folder, and before it starts
+
+
 @dataclass
 class Dispatcher:
     store: Store
@@ -46,10 +52,11 @@ class Dispatcher:
     new_code: bool = False  # resume with today's code rather than the snapshot
     resuming: bool = False  # the plans are for runs that exist, and carry their exact ids
     sweep: str | None = None
+    trial: TrialLink | None = None  # if the one plan is a search's trial
 
     def start(self, plans: Sequence[Plan]) -> tuple[list[Run], list[Run]]:
         """All the plans' runs, and those of them that ran here. Jobs are only submitted."""
-        self._fetch_weights(plans)
+        fetch_weights(plans)
         awaited = settle_parents([plan for plan in plans if not plan.notes.blockers])
         alive = lock_file(self.store.shared, uuid.uuid4().hex)  # held for as long as local runs go on
         with contextlib.ExitStack() as stack:
@@ -82,21 +89,18 @@ class Dispatcher:
                 name = plan.config.name or plan.point.label
                 name += f"-{number}" if len(plans) > 1 and plan.config.name in (None, self.sweep) else ""
                 run = freezer.create(plan, with_generation(plan.id, generations.get(plan.id, 0) + 1), name, self.sweep)
+            if self.trial:
+                self.trial.on_run(run)
             if todo:
                 attempt = freezer.attempt(run, todo)
+                if self.trial:
+                    attempt.search, attempt.trial = self.trial.search, self.trial.number
                 entries.append(Entry(run, verdict, attempt, after_parents(todo, attempt, awaited)))
             else:
                 entries.append(Entry(run, verdict))
         if self.sweep:
             self.store.add_to_sweep(self.sweep, [entry.run.id for entry in entries])
         return entries
-
-    def _fetch_weights(self, plans: Sequence[Plan]) -> None:
-        """Outside the lock, since it can take an hour."""
-        for source in dict.fromkeys(source for plan in plans for source in plan.sources.all):
-            if not source.has_weights:
-                say(f"Fetching the weights of {source.name}.")
-                hub.fetch_weights(source)
 
     def _settled_statuses(self, plans: Sequence[Plan], generations: dict[str, int]) -> dict[str, Status]:
         """By plan id. A run that was cancelled a moment ago is given the time to save and go."""
@@ -116,7 +120,7 @@ class Dispatcher:
     def _decide(self, plan: Plan, status: Status | None) -> tuple[str, Plan | None]:
         """What to say of this run, and the plan to start, if any."""
         if status is None:
-            return "new", _ready(plan)
+            return "new", ready(plan)
         run, step = status.run, saved_step(status.run.folder)
         if status.busy:
             return f"already {'stopping' if status.state == 'cancelled' else status.state}, left alone", None
@@ -130,9 +134,9 @@ class Dispatcher:
             raise InputError(f"Run {run.id} has saved step {step} already. Set train.max_steps={step} or more.")
         _check_resharding(run, plan)
         verdict = f"{status.state}, {f'resuming from step {step}' if step else 'starting again'}"
-        if step and run.attempt and run.attempt.sizes.engine != _ready(plan).sizes.engine:
+        if step and run.attempt and run.attempt.sizes.engine != ready(plan).sizes.engine:
             verdict += f" with rollout.engine={plan.sizes.engine}, where it had {run.attempt.sizes.engine}"
-        return verdict, _ready(plan)
+        return verdict, ready(plan)
 
     def _report(self, entries: list[Entry]) -> None:
         for run, verdict, attempt, _ in entries[:MAX_LINES]:
@@ -143,7 +147,7 @@ class Dispatcher:
                 verdict += f" (job {run.attempt.job_id})"
             say(f"Run {run.id} ({run.record.name}): {verdict}")
         runs = [entry.run for entry in entries]
-        if self.sweep:
+        if self.sweep and not self.trial:
             started = sum(entry.attempt is not None for entry in entries)
             say(f"Sweep {self.sweep}: {len(runs):,} runs, {started:,} started. See: launch status {self.sweep}")
         outdated = [run.id for run in runs if run.attempt and run.attempt.code != snapshot.product_code().name]
@@ -156,7 +160,15 @@ class Dispatcher:
             )
 
 
-def _ready(plan: Plan) -> Plan:
+def fetch_weights(plans: Sequence[Plan]) -> None:
+    """Outside the store's lock, since it can take an hour."""
+    for source in dict.fromkeys(source for plan in plans for source in plan.sources.all):
+        if not source.has_weights:
+            say(f"Fetching the weights of {source.name}.")
+            hub.fetch_weights(source)
+
+
+def ready(plan: Plan) -> Plan:
     if plan.notes.blockers:
         raise InputError("\n".join(plan.notes.blockers))
     return plan

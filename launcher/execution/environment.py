@@ -25,9 +25,9 @@ QUIET_AND_QUICK = {
 }
 
 
-def python_command(run: Run, attempt: Attempt) -> list[str]:
+def python_command(snapshot: Path) -> list[str]:
     """Python with the snapshot first on its path. -P keeps the working folder, and a rewards.py in it, off."""
-    path = os.pathsep.join(filter(None, [str(run.shared / attempt.code), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(snapshot), os.environ.get("PYTHONPATH")]))
     defaults = [f"{name}={value}" for name, value in QUIET_AND_QUICK.items() if name not in os.environ]
     return ["env", f"PYTHONPATH={path}", *defaults, sys.executable, "-P"]
 

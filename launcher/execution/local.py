@@ -44,7 +44,8 @@ def _noting_signals() -> Iterator[list[int]]:
 
 
 def _run(run: Run, attempt: Attempt, lock: int, signals: list[int]) -> None:
-    command = [*python_command(run, attempt), "-u", "-m", worker.__name__, str(run.folder), str(attempt.number)]
+    python = python_command(run.shared / attempt.code)
+    command = [*python, "-u", "-m", worker.__name__, str(run.folder), str(attempt.number)]
     ranks: list[subprocess.Popen[bytes]] = []
     with Follower(run) as follower:
         try:

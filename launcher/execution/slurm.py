@@ -50,7 +50,7 @@ def _submit_array(request: Request, pending: Sequence[Pending], after: str | Non
         options["dependency"] = ",".join(map(str, filter(None, [options.get("dependency"), f"afterany:{after}"])))
     # srun has not inherited the job's CPUs per task since SLURM 22.05.
     cpus = [f"--cpus-per-task={options['cpus_per_task']}"] if "cpus_per_task" in options else []
-    python = shlex.join(python_command(first_run, first_attempt))
+    python = shlex.join(python_command(first_run.shared / first_attempt.code))
     executor = submitit.SlurmExecutor(first_run.slurm_folder(first_attempt), python=python)
     executor.update_parameters(
         job_name=name,

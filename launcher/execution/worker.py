@@ -15,19 +15,23 @@ from pathlib import Path
 from typing import NoReturn
 
 from algorithms.config.intervals import parse_duration
-from algorithms.config.job import Job, uses_zero
+from algorithms.config.job import Job, Rungs, uses_zero
 from algorithms.control import Control, Stopped
 from algorithms.run_folder import saved_step
 from launcher import scheduler
+from launcher.config.objective import Objective
 from launcher.config.schema import RunConfig, to_plain
 from launcher.execution import environment
 from launcher.execution.watchdog import Watchdog
 from launcher.runs.run import DISK_FULL, Attempt, Outcome, Run, Start, now
+from launcher.runs.store import Store
+from launcher.search.record import Search
 from rewards.support import plugins
 from rewards.support.errors import InputError, RunError, describe
 
 log = logging.getLogger("launcher")
 
+OUTRUN = "its search"
 TIME_IS_UP = "SLURM's warning signal"
 STOP_SIGNALS = {signal.SIGUSR2: TIME_IS_UP, signal.SIGTERM: "SIGTERM", signal.SIGINT: "Ctrl-C"}
 EXIT_STOPPED = 75  # EX_TEMPFAIL: nothing is wrong, but the run is not finished
@@ -113,6 +117,7 @@ class Worker:
         gc.enable()
         Watchdog(run, attempt, self.rank, self.control, parse_duration(config.hardware.stall_timeout) or 0).start()
         plugins.frozen_copies |= {Path(file): run.shared / copy for file, copy in attempt.user_code.items()}
+        rungs = self._heed_the_search() if attempt.search else Rungs()
         job = Job(
             recipe=config,
             sizes=attempt.sizes,
@@ -125,6 +130,7 @@ class Worker:
             name=run.record.name,
             sweep=run.record.sweep,
             logged_config=to_plain(config),
+            rungs=rungs,
         )
         ranks = Ranks.join(on_gpu=attempt.on_gpu, with_group=uses_zero(config.model, attempt.ranks, attempt.on_gpu))
         algorithm = plugins.load(config.algo._target_)(config.algo, **config.algo.args)
@@ -141,9 +147,26 @@ class Worker:
         ranks.barrier()
         return 0
 
+    def _heed_the_search(self) -> Rungs:
+        """The verdict is reached here, in the job, so that a trial neither waits for it nor trains on in vain."""
+        from launcher.search.study import Study
+
+        search = Search.with_id(Store(self.run.folder.parent), self.attempt.search or "")
+        steps = search.record.settings.rungs(self.attempt.sizes.max_steps)
+
+        def judge(step: int) -> None:
+            if Study(search).is_outrun(self.attempt.trial, self.run, steps.index(step)):
+                self.control.stop_reason = OUTRUN
+
+        is_held_out = any(name.startswith("eval_") for name in Objective.parse(search.record.objective).metrics)
+        return Rungs(tuple(steps), is_held_out, judge)
+
     def _stop(self) -> int:
         reason = self.control.stop_reason
         log.info("Stopped by %s. Step %d is saved.", reason, saved_step(self.run.folder))
+        if reason == OUTRUN:
+            self._say("pruned", "stopped early: other trials of its search did better")
+            return 0
         self._say("interrupted", f"stopped by {reason}")
         if reason == TIME_IS_UP and self.attempt.executor == "slurm":
             self._requeue()

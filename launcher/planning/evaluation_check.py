@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from algorithms.config.evaluation import METRICS, PERPLEXITY
+from algorithms.config.evaluation import METRICS, PERPLEXITY, EvalConfig
 from algorithms.data.cache import Prepared, cached
 from algorithms.data.examples import Example
 from algorithms.data.stored import Splits, Writer
 from algorithms.data.task import Findings
 from launcher.config.schema import RunConfig
+from launcher.planning.plan import Plan
 from launcher.runs.run import Run
 from rewards.support.errors import InputError, suggest
 
@@ -34,6 +36,28 @@ def check_evaluation(config: RunConfig, held_out: Sequence[Example], logged: Col
             )
     if settings.best and not held_out:
         raise InputError("eval.best needs held-out rows. Raise dataset.eval_size, and set train.eval_steps above 0.")
+    known = _evaluated(config, logged)
+    for name, weight in settings.best.items():
+        if name.removeprefix("eval_") in (PERPLEXITY, "loss") and weight > 0:
+            raise InputError(f"eval.best.{name}={weight:g} would keep the worst checkpoint. Give it a negative weight.")
+        if name.removeprefix("eval_") not in known and "=" not in name:
+            raise InputError(f"eval.best has {name}, which is not evaluated. See eval.metrics. {suggest(name, known)}")
+
+
+def logged_metrics(plan: Plan) -> set[str]:
+    """What the run's log will hold that it could be ranked by."""
+    config, logged = plan.config, plan.reward_check.logged if plan.reward_check else ()
+    known = {"loss", "grad_norm", "step_time"}
+    if not config.algo.is_supervised:
+        known |= _evaluated(replace(config, eval=EvalConfig()), logged) - {"repetition_rise"}
+        known |= {"entropy", "reward_std", "frac_reward_zero_std"} | ({"kl"} if config.algo.beta else set())
+    if config.train.evaluates and (plan.data is None or plan.data.splits.held_out):
+        known |= {f"eval_{name}" for name in [*_evaluated(config, logged), *["objective"] * bool(config.eval.best)]}
+    return known
+
+
+def _evaluated(config: RunConfig, logged: Collection[str]) -> set[str]:
+    settings = config.eval
     components = settings.scoring(config.reward).all_components()
     known = {*logged, *(f"rewards/{name}/mean" for name in components)}
     known |= {name for component in components.values() for name in _OF_HELPERS.get(component._target_, ())}
@@ -42,12 +66,7 @@ def check_evaluation(config: RunConfig, held_out: Sequence[Example], logged: Col
     known |= {PERPLEXITY, "loss", "preference_accuracy"} if PERPLEXITY in settings.metrics else set()
     if "cache_hit_rate" in known:
         known |= {f"cache_hit_rate_size{size}" for size in config.reward.expert_cache.sizes}
-    known |= {drift for drift in ("perplexity_ratio", "repetition_rise") if drift.partition("_")[0] in known}
-    for name, weight in settings.best.items():
-        if name.removeprefix("eval_") in (PERPLEXITY, "loss") and weight > 0:
-            raise InputError(f"eval.best.{name}={weight:g} would keep the worst checkpoint. Give it a negative weight.")
-        if name.removeprefix("eval_") not in known and "=" not in name:
-            raise InputError(f"eval.best has {name}, which is not evaluated. See eval.metrics. {suggest(name, known)}")
+    return known | {drift for drift in ("perplexity_ratio", "repetition_rise") if drift.partition("_")[0] in known}
 
 
 def as_unseen_by(run: Run, config: RunConfig, data: Prepared) -> Prepared:

@@ -37,8 +37,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
     }
 
 
-def explain(plans: Sequence[Plan]) -> str:
-    """The first point in full, then a line for each."""
+def explain(plans: Sequence[Plan], search: Sequence[str] = ()) -> str:
+    """The first point in full. Then a line for each, or the lines that describe a search among them."""
     first = plans[0]
     sections = {
         "Run": [f"{first.id}  {first.config.name or first.point.label}"],
@@ -52,7 +52,8 @@ def explain(plans: Sequence[Plan]) -> str:
         "Hardware": _hardware(first),
         "Memory": _memory(first),
         "Disk": _disk(first) if first.config.algo.trains else [],
-        "Sweep": _points(plans),
+        "Sweep": [] if search else _points(plans),
+        "Search": search,
         "Deferred": dict.fromkeys(note for plan in plans for note in plan.notes.deferred),
         "Warning": dict.fromkeys([*(note for plan in plans for note in plan.notes.warnings), *_sweep_disk(plans)]),
         "Not ready": dict.fromkeys(note for plan in plans for note in plan.notes.blockers),
@@ -121,7 +122,7 @@ def _reward(plan: Plan) -> Iterator[str]:
             for name, part in components.items()
         )
         yield terms + ", only in evaluation" * plan.config.algo.is_supervised
-        yield plan.reward_check or "not tried yet"
+        yield plan.reward_check.summary if plan.reward_check else "not tried yet"
 
 
 def _evaluation(plan: Plan) -> Iterator[str]:

@@ -23,3 +23,6 @@ class Once:
         if isinstance(self._results[name], InputError):
             raise self._results[name]
         return cast(T, self._results[name])
+
+    def forget_refusals(self) -> None:
+        self._results = {name: found for name, found in self._results.items() if not isinstance(found, InputError)}

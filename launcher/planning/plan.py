@@ -10,6 +10,7 @@ from launcher.config.schema import RunConfig
 from launcher.planning.hub import Source
 from launcher.planning.memory import Workload
 from launcher.planning.placement import Placement
+from launcher.planning.reward_check import RewardCheck
 from launcher.planning.slurm_request import Request
 from launcher.runs.snapshot import Snapshot
 
@@ -41,7 +42,7 @@ class Plan:
     obstacle_to_sharing: str | None
     sources: Sources
     data: Prepared | None
-    reward_check: str | None
+    reward_check: RewardCheck | None
     user_code: dict[Path, Snapshot]
     request: Request | None
     free_disk: float

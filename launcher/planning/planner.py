@@ -1,8 +1,11 @@
 """Plan runs. What the points of a sweep have in common is worked out once."""
 
+import contextlib
 import functools
 import os
 import shutil
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +30,7 @@ from launcher.planning.once import Once
 from launcher.planning.placement import place
 from launcher.planning.plan import Notes, Plan, Sources
 from launcher.planning.remedies import explain_overflow, first_that_fits
-from launcher.planning.reward_check import check_reward
+from launcher.planning.reward_check import RewardCheck, check_reward
 from launcher.planning.slurm_request import build_request, check_request
 from launcher.planning.sources import Finder
 from launcher.runs import identity, snapshot
@@ -85,6 +88,22 @@ class Planner:
                 self._once((reference, player), functools.partial(check_same_vocabulary, config, reference, player))
         return plan
 
+    def plan_each(self, points: Sequence[Point]) -> list[Plan]:
+        plans: dict[str, Plan] = {}
+        with contextlib.redirect_stdout(sys.stderr):  # a user's reward may print
+            for point in points:
+                try:
+                    plan = self.plan(point)
+                except InputError as error:
+                    values = " ".join(map("=".join, point.swept.items()))
+                    raise type(error)(f"At the point {values}: {error}" if values else str(error)) from error
+                plans.setdefault(plan.id, plan)  # 1e-3 and 0.001 are one point
+        return list(plans.values())
+
+    def forget_refusals(self) -> None:
+        """For a planner that lives long: SLURM may only have been busy."""
+        self._once.forget_refusals()
+
     def replan(self, run: Run, config: RunConfig) -> Plan:
         """For a run that exists: its own data and model, on hardware or to a length that may have changed."""
         record = run.record
@@ -100,7 +119,7 @@ class Planner:
     def user_code(self, config: RunConfig) -> dict[Path, snapshot.Snapshot]:
         def freeze(file: Path) -> snapshot.Snapshot:
             plugins.run_file(file)
-            code = snapshot.user_code(file)
+            code = snapshot.user_code(plugins.frozen_copies.get(file, file))
             for name, content in code.files.items():
                 refuse_secrets(str(file.parent / name), content.decode(errors="replace"), self._secrets)
             return code
@@ -120,7 +139,7 @@ class Planner:
 
     def _data(
         self, config: RunConfig, tokenizer_source: hub.Source | None, tokenizer: Any, notes: Notes
-    ) -> tuple[Prepared | None, str | None]:
+    ) -> tuple[Prepared | None, RewardCheck | None]:
         key = (what_decides_the_data(config), tokenizer_source)
 
         def read() -> Prepared:
@@ -147,7 +166,7 @@ class Planner:
         self._once((key, reward, config.eval), lambda: check_evaluation(config, data.splits.held_out, checked.logged))
         notes.warnings += filter(None, [checked.warning])
         notes.deferred += filter(None, [checked.deferred])
-        return data, checked.summary
+        return data, checked
 
     def _fit(
         self,

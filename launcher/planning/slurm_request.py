@@ -17,7 +17,11 @@ from rewards.support.errors import InputError, suggest
 
 SAVE_BYTES_PER_SECOND = 100e6  # written, then read back for its checksum, on a busy shared file system
 _HOW_TO_REACH_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
-_SITE_DEFAULTS = ("account", "partition", "qos", "reservation")  # sites have users export SBATCH_ACCOUNT and so on
+SITE_DEFAULTS = ("account", "partition", "qos", "reservation")  # sites have users export SBATCH_ACCOUNT and so on
+
+
+class SlurmRefusal(InputError):
+    """Unlike most refusals, it may pass: sites cap how many jobs a user has queued."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def build_request(
     # A vLLM server runs inside the first task, and its GPUs need CPUs too.
     cpus = math.ceil(hardware.cpus_per_task * max(placement.gpus_per_node / placement.ranks_per_node, 1))
     extra = {name.replace("_", "-"): value for name, value in hardware.sbatch.items()}
-    options = {name: os.environ.get(f"SBATCH_{name.upper()}") for name in _SITE_DEFAULTS} | {
+    options = {name: os.environ.get(f"SBATCH_{name.upper()}") for name in SITE_DEFAULTS} | {
         name: value for name in ("partition", "account", "qos", "constraint") if (value := getattr(hardware, name))
     }
     options |= {
@@ -112,7 +116,7 @@ def check_request(request: Request) -> None:
         shapes: list[str] = []
         with contextlib.suppress(scheduler.SchedulerError):
             shapes = scheduler.node_shapes()[:12]
-        raise InputError(
+        raise SlurmRefusal(
             "\n  ".join(
                 [f"SLURM refuses this request: {error}", str(request), *(f"It has {shape}" for shape in shapes)]
             )

@@ -8,6 +8,7 @@ from rewards.support.files import digest
 OPERATIONAL = (
     "name",
     "runs_dir",
+    "search",
     "hardware",
     "wandb",
     "eval.max_perplexity_ratio",

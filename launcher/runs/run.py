@@ -47,6 +47,8 @@ class Attempt:
     job_id: str | None = None
     cancelled: bool = False
     waits_for: dict[str, int] = field(default_factory=dict)  # the runs that its job depends on: folder and attempt
+    search: str | None = None  # the id of the search that started it, and may stop it
+    trial: int = 0
 
     @property
     def ranks(self) -> int:
@@ -82,7 +84,7 @@ class Outcome:
     """The workers' last word."""
 
     attempt: int = 0
-    state: str = ""  # running, requeued, interrupted or completed
+    state: str = ""  # running, requeued, interrupted, pruned or completed
     reason: str | None = None
     starts: list[Start] = field(default_factory=list)
 

@@ -83,7 +83,7 @@ def _status(run: Run, jobs: dict[JobKey, JobState] | None, is_held: Callable[[Pa
     said = outcome.state if outcome.attempt == attempt.number else ""
     failure = None if said == "completed" else run.failure(attempt.number)
     cause = failure and failure.partition("\n")[0]
-    over = bool(cause) or said == "interrupted"
+    over = bool(cause) or said in ("interrupted", "pruned")
 
     detail, busy = None, False
     if said == "completed":
@@ -157,6 +157,8 @@ def _is_beating(run: Run) -> bool:
 
 def _ending(job: JobState | None, cause: str | None, said: str, reason: str | None) -> tuple[str, str | None]:
     slurm_said = job.state if job else ""
+    if said == "pruned":
+        return "cancelled", reason
     if slurm_said == "CANCELLED" and not cause:
         return "cancelled", None
     if slurm_said in SLURM_CAUSES:

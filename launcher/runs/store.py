@@ -65,9 +65,8 @@ class Store:
         if len(found) > 1 and not several:
             raise InputError(f"{word} could be any of {', '.join(run.id for run in found[:10])}. Give the id.")
         if not found:
-            runs, names = self.runs(), self._names()
-            sweeps = [read_json(file)["name"] for file in (self.shared / "sweeps").glob("*.json")]
-            hint = suggest(word, [*names, *names.values(), *sweeps]) if 0 < len(runs) < 6 else "See launch status."
+            runs = self.runs()
+            hint = suggest(word, self.known_words()) if 0 < len(runs) < 6 else "See launch status."
             raise InputError(
                 f"There is no run or sweep {word} in {self.folder}. {hint if runs else 'Set runs_dir=DIR.'}"
             )
@@ -78,6 +77,11 @@ class Store:
         names = self._names()
         ids = [id for id in names if names[id] == word] or [id for id in names if word and id.startswith(word)]
         return [Run(self.folder / id) for id in ids]
+
+    def known_words(self) -> list[str]:
+        """What `find` would find."""
+        names = self._names()
+        return [*names, *names.values(), *(read_json(file)["name"] for file in (self.shared / "sweeps").glob("*.json"))]
 
     def _names(self) -> dict[str, str]:
         return {run.id: (read_json(run.folder / RECORD) or {}).get("name", run.id) for run in self.runs()}

@@ -1,0 +1,184 @@
+"""What a run's history says of its health, in plain words: the evidence, and the setting to try.
+
+docs/results.md lists the thresholds.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from launcher.results.history import History
+from launcher.results.trends import figure, held_out_trend, trend
+
+MIN_STEPS = 10  # before reward may be called flat
+SHORT_RUN = 50
+
+
+@dataclass(frozen=True)
+class Finding:
+    label: str  # for a table
+    evidence: str
+    advice: str | None = None  # good news has none
+
+    def __str__(self) -> str:
+        return f"{self.evidence} {self.advice or ''}".strip()
+
+
+def diagnose(history: History, *, fixed_length: bool = False) -> list[Finding]:
+    """`fixed_length`: completions are meant to run to their limit."""
+    with np.errstate(all="ignore"):  # a run that diverged may log 1e308
+        findings = list(_reward(history) if history.get("reward") else _loss(history))
+        # A model that is mastering its task moves far, grows sure of itself, and gets every answer of a group right.
+        accuracy = max(history.level(name) or 0 for name in ("accuracy", "execution_accuracy"))
+        mastering = [f.label for f in findings] == ["reward rose"] and (history.step < SHORT_RUN or accuracy >= 0.9)
+        if not mastering:
+            findings += [*_flat_groups(history), *_entropy(history), *_kl(history)]
+        if not fixed_length:
+            findings += _truncation(history)
+        return [*findings, *_length(history), *_repetition(history), *_not_finite(history), *_grader(history)]
+
+
+def _reward(history: History) -> Iterator[Finding]:
+    training, held_out = trend(history, "reward"), held_out_trend(history, "reward")
+    seen = {where: found for where, found in (("in training", training), ("on held-out prompts", held_out)) if found}
+    if rises := [f"{found} {where}" for where, found in seen.items() if found.rose]:
+        yield Finding("reward rose", f"Reward rose {', and '.join(rises)}.")
+    if falls := [f"{found} {where}" for where, found in seen.items() if found.fell]:
+        advice = "Try more varied prompts or a higher algo.beta." if rises else "Try a lower train.learning_rate."
+        yield Finding(
+            "held-out reward fell" if rises else "reward fell", f"Reward fell {', and '.join(falls)}.", advice
+        )
+    if rises or falls or training is None or history.step < MIN_STEPS:
+        return
+    flat = f"reward went {training}, which is within its noise of ±{training.noise:.2g}"
+    kl = trend(history, "kl")
+    if kl and kl.rose and kl.end >= max(0.01, 3 * kl.start):
+        yield Finding(
+            "reward flat while KL grows",
+            f"Reward is flat while KL grows: {flat}, and KL {kl}.",
+            "The model changes without gaining. Check that the reward tells good completions from bad ones, and try "
+            "a larger algo.num_generations or train.prompts_per_step, or a higher algo.beta.",
+        )
+    elif kl and kl.end < 0.01:
+        evidence = f"Reward is flat: {flat}. With KL at {figure(kl.end)}, the model has hardly moved."
+        yield Finding("reward flat", evidence, "Try a higher train.learning_rate.")
+    else:
+        advice = "Try another train.learning_rate, or a larger train.prompts_per_step for less noise."
+        yield Finding("reward flat", f"Reward is flat: {flat}.", advice)
+
+
+def _loss(history: History) -> Iterator[Finding]:
+    """For supervised runs. In RL the loss says nothing of progress."""
+    training, held_out = trend(history, "loss"), history.get("eval_loss")
+    if training and training.fell:
+        yield Finding("loss fell", f"Loss fell {training}.")
+    elif training and training.rose:
+        yield Finding("loss rose", f"Loss rose {training}.", "Try a lower train.learning_rate.")
+    elif training and history.step >= MIN_STEPS:
+        evidence = f"Loss is flat: it went {training}, which is within its noise of ±{training.noise:.2g}."
+        yield Finding("loss flat", evidence, "Try a higher train.learning_rate.")
+    if training and training.fell and held_out and held_out.last > 1.1 * held_out.values.min() > 0:
+        best = held_out.values.argmin()
+        yield Finding(
+            "overfitting",
+            f"Held-out loss was {figure(held_out.values[best])} at step {held_out.steps[best]:.0f}, "
+            f"and is back at {figure(held_out.last)}.",
+            "Try a lower train.num_train_epochs, or keep the best checkpoint with +eval.best.loss=-1.",
+        )
+
+
+def _flat_groups(history: History) -> Iterator[Finding]:
+    flat, spread = history.get("frac_reward_zero_std"), history.get("reward_std")
+    share = flat.recent(0.25) if flat else float(spread.recent(0.25) < 1e-6) if spread else 0
+    if share >= 0.8 and history.step >= 5:
+        yield Finding(
+            "groups without variance",
+            f"{share:.0%} of recent groups have no variance: all their completions got one reward, and teach nothing.",
+            "Try a reward with partial credit, a higher rollout.temperature or a larger algo.num_generations.",
+        )
+
+
+def _entropy(history: History) -> Iterator[Finding]:
+    if (entropy := trend(history, "entropy")) and entropy.fell and entropy.end < min(0.2, entropy.start / 4):
+        yield Finding(
+            "entropy collapse",
+            f"Entropy has collapsed {entropy} a token, so the model hardly explores.",
+            "Try a lower train.learning_rate, a higher rollout.temperature or a higher algo.beta.",
+        )
+
+
+def _kl(history: History) -> Iterator[Finding]:
+    kl = history.get("kl")
+    if kl is None or len(kl.values) < 4:
+        return
+    early, now = float(np.median(kl.values[: len(kl.values) // 2])), kl.recent()
+    if now > 2 or now > max(0.5, 2 * early):
+        yield Finding(
+            "KL runs away",
+            f"KL is running away: {figure(now)} a token now, against {figure(early)} in the first half.",
+            "Try a higher algo.beta or a lower train.learning_rate.",
+        )
+
+
+def _truncation(history: History) -> Iterator[Finding]:
+    clipped = history.get("completions/clipped_ratio")
+    if clipped and (recent := clipped.recent(0.25)) > 0.2:
+        overall, longest = clipped.values.mean(), history.get("completions/max_length")
+        yield Finding(
+            f"{overall:.0%} cut off",
+            f"About {overall:.0%} of completions are cut off at the length limit"
+            + (f" of {longest.values.max():,.0f} tokens" if longest else "")
+            + (f", and lately {recent:.0%}." if abs(recent - overall) > 0.1 else "."),
+            "Try a higher rollout.max_completion_length, or algo.mask_truncated_completions=true.",
+        )
+
+
+def _length(history: History) -> Iterator[Finding]:
+    length = trend(history, "completions/mean_length")
+    if length and length.rose and length.end >= max(2 * length.start, length.start + 20):
+        yield Finding(
+            "length explodes",
+            f"Completion length is exploding, {length} tokens.",
+            "Read some in launch report. If they are padded, add a length penalty to reward.components.",
+        )
+
+
+def _repetition(history: History) -> Iterator[Finding]:
+    for series in filter(None, map(history.get, ("repetition", "eval_repetition"))):
+        start, now = series.values[: max(1, len(series.values) // 10)].mean(), series.recent()
+        if now - start > 0.2:
+            yield Finding(
+                "repetition explodes",
+                f"Repetition is exploding: {now:.0%} of token trigrams are repeats, up from {start:.0%}.",
+                "Try a higher algo.beta or a repetition penalty. eval.max_repetition_rise stops such a run.",
+            )
+            return
+
+
+def _not_finite(history: History) -> Iterator[Finding]:
+    skipped = history.get("skipped_updates")
+    steps = sorted({*history.not_finite.get("grad_norm", []), *history.not_finite.get("loss", [])})
+    if steps := steps or (skipped.steps[skipped.values > 0].tolist() if skipped else []):
+        yield Finding(
+            "non-finite gradients",
+            f"Non-finite gradients (NaN or infinite) at step {steps[0]:.0f}"
+            + (f" and {len(steps) - 1:,} more logged steps." if steps[1:] else "."),
+            "If it recurs, try a lower train.learning_rate or model.dtype=float32.",
+        )
+
+
+def _grader(history: History) -> Iterator[Finding]:
+    errors, unscored = history.get("frac_grader_errors"), history.get("frac_unscorable")
+    if errors and (share := max(errors.values.mean(), errors.recent())) >= 0.01:
+        yield Finding(
+            "grader fails",
+            f"The grader is failing: it crashed or timed out on {share:.0%} of completions.",
+            "Read their errors in launch report, and mend the reward or raise reward.timeout_seconds.",
+        )
+    elif unscored and unscored.values.mean() >= 0.2:
+        evidence = f"The grader gave no reward to {unscored.values.mean():.0%} of completions."
+        yield Finding("grader fails", evidence, "Check the dataset's gold answers with launch score.")
+    elif steps := history.not_finite.get("reward"):
+        evidence = f"The grader is failing: reward was not finite at {len(steps):,} logged steps, first at {steps[0]}."
+        yield Finding("grader fails", evidence, "Try the reward with launch score.")

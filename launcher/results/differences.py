@@ -1,0 +1,41 @@
+"""The settings that tell runs apart."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from launcher.config.schema import GROUPS, flatten, to_plain
+from launcher.results.loading import Result
+from launcher.runs.identity import is_operational
+
+DEFAULT = "(default)"  # the option of a group that a run did not choose
+
+
+def differing_settings(results: Sequence[Result]) -> dict[Result, dict[str, Any]]:
+    """For each of our runs. The many keys that only follow from a choice such as algo=ppo are left out."""
+    settings = {}
+    typed: set[str] = set()
+    swept: set[str] = set()
+    for result in results:
+        if result.status and result.config:
+            record = result.status.run.record
+            given = {key.lstrip("+~"): value for key, _, value in (line.partition("=") for line in record.overrides)}
+            chosen = {group: given.get(group, DEFAULT) for group in GROUPS}
+            settings[result] = chosen | flatten(to_plain(result.config))
+            typed |= given.keys()
+            swept |= record.swept.keys()
+
+    def column(key: str) -> list[str]:
+        return [as_text(values.get(key)) for values in settings.values()]
+
+    keys = dict.fromkeys(key for values in settings.values() for key in values)
+    differing = [key for key in keys if (key in swept or not is_operational(key)) and len(set(column(key))) > 1]
+    options = [tuple(values[group] for group in GROUPS) for values in settings.values()]
+    shown = [
+        key for key in differing if key in typed or len(set(zip(options, column(key), strict=True))) > len(set(options))
+    ]
+    return {result: {key: values.get(key) for key in shown or differing} for result, values in settings.items()}
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))

@@ -1,0 +1,140 @@
+"""Read anyone's trainer_state.json into one series of numbers for each metric."""
+
+import contextlib
+import json
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from rewards.support.errors import InputError
+from rewards.support.files import read_text
+
+MAX_BYTES = 2**30
+OLD_NAMES = {  # of TRL's GRPO and PPO trainers
+    "completion_length": "completions/mean_length",
+    "clipped_completions_ratio": "completions/clipped_ratio",
+    "objective/scores": "reward",
+    "env/reward_mean": "reward",
+    "policy/entropy_avg": "entropy",
+}
+_OLD_REWARD_PART = re.compile(r"rewards/(?!(chosen|rejected|accuracies|margins)$)[^/]+")  # those four are DPO's
+
+Numbers = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Series:
+    steps: Numbers  # rising
+    values: Numbers  # finite, and at least one
+
+    @property
+    def last(self) -> float:
+        return float(self.values[-1])
+
+    def recent(self, share: float = 0.1) -> float:
+        return float(self.values[-math.ceil(share * len(self.values)) :].mean())
+
+
+@dataclass
+class History:
+    step: int = 0
+    series: dict[str, Series] = field(default_factory=dict)
+    not_finite: dict[str, list[int]] = field(default_factory=dict)  # the steps at which a metric was NaN or infinite
+    renamed: dict[str, str] = field(default_factory=dict)  # from the file's old names to today's
+
+    def get(self, name: str) -> Series | None:
+        return self.series.get(self.renamed.get(name, name))
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.series, *self.renamed}
+
+    def level(self, name: str) -> float | None:
+        """Where a metric ended. One training step is a noisy sample, so those are averaged over the last tenth."""
+        series = self.get(name)
+        return None if series is None else series.last if name.startswith("eval_") else series.recent()
+
+
+def read_history(file: Path) -> History:
+    state = _parse(file)
+    entries = state.get("log_history") if isinstance(state, dict) else None
+    if not isinstance(entries, list):
+        raise InputError(f"{file} has no log_history. Name a trainer_state.json, or a folder that holds one.")
+    # Entries with the same keys make one matrix, which is many times quicker than a value at a time.
+    alike = defaultdict(list)
+    for number, entry in enumerate(entries):
+        if not isinstance(entry, dict) or type(entry.get("step")) not in (int, float) or not 0 <= entry["step"] < 1e15:
+            raise InputError(f"{file}: entry {number + 1} of log_history has no step. Repair or remove that entry.")
+        alike[tuple(entry)].append(number)
+
+    history, pieces = History(), defaultdict(list)
+    for names, numbers in alike.items():
+        columns = dict(zip(names, _matrix([entries[number] for number in numbers]).T.copy(), strict=True))
+        steps, positions = columns.pop("step"), np.array(numbers)
+        history.step = max(history.step, int(steps.max()))
+        for name, values in columns.items():
+            finite = np.isfinite(values)
+            if broken := [
+                int(steps[at]) for at in np.flatnonzero(~finite) if type(entries[numbers[at]][name]) is float
+            ]:
+                history.not_finite[name] = sorted(history.not_finite.get(name, []) + broken)
+            if finite.any():
+                piece = (positions, steps, values)
+                pieces[name].append(piece if finite.all() else tuple(column[finite] for column in piece))
+    for name, parts in pieces.items():
+        today = _todays_name(name)
+        if today != name and today not in pieces:
+            history.renamed[name] = today
+        history.series[today if name in history.renamed else name] = _in_order(parts)
+    if type(state.get("global_step")) is int:
+        history.step = max(history.step, state["global_step"])
+    return history
+
+
+def _parse(file: Path) -> Any:
+    if file.stat().st_size > MAX_BYTES:
+        raise InputError(f"{file} is over the limit of {MAX_BYTES >> 30} GB. Check that it is a trainer_state.json.")
+    with contextlib.suppress(orjson.JSONDecodeError):
+        return orjson.loads(file.read_bytes())
+    # Python writes NaN and Infinity, which are not JSON. And a file copied from a web page has bars around its lines.
+    text = read_text(file)
+    if text.lstrip().startswith("|"):
+        text = "\n".join(line.strip().removeprefix("|").removesuffix("|") for line in text.split("\n"))
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not JSON ({error!s:.100}). If it was cut short, copy it again.") from error
+
+
+def _matrix(entries: list[dict[str, Any]]) -> Numbers:
+    """(entry, key), with NaN for what is no number."""
+    rows = [list(entry.values()) for entry in entries]
+    try:
+        return np.array(rows, dtype=float)
+    except (ValueError, TypeError, OverflowError):
+        return np.array(
+            [[v if isinstance(v, int | float) and abs(v) < 1e308 else np.nan for v in r] for r in rows], float
+        )
+
+
+def _in_order(parts: list[tuple[Any, ...]]) -> Series:
+    """Of a step that was logged twice, as after a careless resume, the later entry counts."""
+    positions, steps, values = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+    if not (np.diff(steps) > 0).all():
+        order = np.lexsort((positions, steps))
+        order = order[np.append(np.diff(steps[order]) > 0, True)]
+        steps, values = steps[order], values[order]
+    return Series(steps, values)
+
+
+def _todays_name(name: str) -> str:
+    bare = name.removeprefix("eval_")
+    today = f"{bare}/mean" if _OLD_REWARD_PART.fullmatch(bare) else OLD_NAMES.get(bare, bare)
+    return name.removesuffix(bare) + today

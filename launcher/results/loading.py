@@ -1,0 +1,128 @@
+"""From what the user names to results: our runs with their settings, or anyone's trainer_state.json."""
+
+import functools
+import multiprocessing
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from algorithms.run_folder import TRAINER_STATE, checkpoints_in
+from launcher.config.schema import RunConfig
+from launcher.results.diagnosis import Finding, diagnose
+from launcher.results.history import History, read_history
+from launcher.runs.run import RECORD, Run
+from launcher.runs.status import Status, statuses
+from launcher.runs.store import Store
+from launcher.terminal import warn
+from rewards.support.errors import InputError
+
+MAX_DEPTH = 3
+BYTES_PER_PROCESS = 100 * 2**20  # below this, starting one costs more than it saves
+MAX_PROCESSES = 4  # a login node is shared
+
+
+@dataclass(eq=False)
+class Result:
+    name: str
+    file: Path
+    history: History
+    status: Status | None = None  # this and the next are for our own runs
+    config: RunConfig | None = None
+
+    @functools.cached_property
+    def findings(self) -> list[Finding]:
+        rollout = self.config and self.config.rollout
+        fixed = bool(rollout and rollout.min_completion_length == rollout.max_completion_length)
+        return diagnose(self.history, fixed_length=fixed)
+
+
+def load_results(store: Store, words: Sequence[str]) -> list[Result]:
+    """Without words, all the store's runs. What was named must be readable; a folder's damaged members are left out."""
+    found = {word: _find(store, word) for word in words} or {"": [run.folder / TRAINER_STATE for run in store.runs()]}
+    named = {files[0] for word, files in found.items() if word and len(files) == 1}
+    files = list(dict.fromkeys(file for files in found.values() for file in files))
+    results = []
+    for file, name, history in zip(files, _names(files), _read_all(files), strict=True):
+        try:
+            if isinstance(history, InputError):
+                raise history
+            results.append(Result(name, file, history))
+            if file.name == TRAINER_STATE and (file.parent / RECORD).exists():
+                results[-1].config = Run(file.parent).config()
+        except InputError as error:
+            if file in named:
+                raise
+            warn(f"warning: {error}")
+    if not results:
+        raise InputError(f"There are no runs in {' '.join(words) or store.folder}. Name some, or set runs_dir=DIR.")
+    ours = [result for result in results if result.config]
+    for result, status in zip(ours, statuses([Run(result.file.parent) for result in ours]), strict=True):
+        result.status, result.name = status, status.run.record.name
+    return results
+
+
+def result_of(status: Status) -> Result:
+    file = status.run.folder / TRAINER_STATE
+    return Result(status.run.record.name, file, read_history(file), status, status.run.config())
+
+
+def _find(store: Store, word: str) -> list[Path]:
+    path = Path(word).expanduser()
+    if path.is_file():
+        return [path.resolve().with_name(TRAINER_STATE) if path.name == RECORD else path.resolve()]
+    if word and path.is_dir() and (files := list(_states_in(path.resolve(), MAX_DEPTH))):
+        return files
+    try:
+        return [run.folder / TRAINER_STATE for run in store.find(word, several=True)]
+    except InputError as error:
+        if path.is_dir():
+            raise InputError(f"{word} holds no {TRAINER_STATE}, down to {MAX_DEPTH} levels. Name the file.") from error
+        if "/" in word or path.suffix in (".json", ".txt"):
+            raise InputError(f"{word} does not exist. Check the path.") from error
+        raise
+
+
+def _states_in(folder: Path, depth: int) -> Iterator[Path]:
+    if (folder / RECORD).is_file() or (folder / TRAINER_STATE).is_file():
+        yield folder / TRAINER_STATE
+    elif saved := [path for path in checkpoints_in(folder) if (path / TRAINER_STATE).is_file()]:
+        yield saved[-1] / TRAINER_STATE  # transformers writes it only there
+    elif depth:
+        for child in sorted(folder.iterdir()):
+            if not child.name.startswith(".") and os.access(child, os.R_OK | os.X_OK) and child.is_dir():
+                yield from _states_in(child, depth - 1)
+            elif depth == MAX_DEPTH and "trainer_state" in child.name and child.suffix in (".json", ".txt"):
+                yield child
+
+
+def _names(files: list[Path]) -> list[str]:
+    """The shortest end of each path that tells it from the others."""
+    paths = [file.parent if file.name == TRAINER_STATE else file for file in files]
+    lengths = [1 + path.name.startswith("checkpoint-") for path in paths]
+    while True:
+        names = ["/".join(path.parts[-length:]) for path, length in zip(paths, lengths, strict=True)]
+        counts = Counter(names)
+        if len(counts) == len(names):
+            return names
+        lengths = [length + (counts[name] > 1) for length, name in zip(lengths, names, strict=True)]
+
+
+def _read_all(files: list[Path]) -> list[History | InputError]:
+    size = sum(file.stat().st_size for file in files if file.exists())
+    processes = min(size // BYTES_PER_PROCESS, len(files), os.cpu_count() or 1, MAX_PROCESSES)
+    if processes < 2:
+        return list(map(_read, files))
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(_read, files))
+
+
+def _read(file: Path) -> History | InputError:
+    try:
+        return read_history(file) if file.exists() else History()  # a run that has yet to start
+    except InputError as error:
+        return error
+    except OSError as error:
+        return InputError(f"Cannot read {file}: {error.strerror}.")

@@ -1,0 +1,110 @@
+"""Rank results by an objective. Runs that differ only in their seed share a row."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.config.objective import DEFAULTS, Objective
+from launcher.config.schema import flatten, to_plain
+from launcher.results.differences import differing_settings
+from launcher.results.loading import Result
+from launcher.runs.identity import is_operational
+from launcher.runs.store import Store
+from launcher.search.record import searches_in
+from rewards.support.files import digest
+
+
+@dataclass
+class Row:
+    members: list[Result]
+    settings: dict[str, Any]  # those that differ between rows
+    score: float | None
+    reach: float | None  # half of the 95% interval over seeds
+
+    def level(self, name: str) -> float | None:
+        found = [level for member in self.members if (level := member.history.level(name)) is not None]
+        return statistics.fmean(found) if found else None
+
+
+@dataclass
+class Ranking:
+    objective: Objective
+    rows: list[Row]  # the best first, and those without a score last
+    scores: dict[Result, float | None]
+    settings: dict[Result, dict[str, Any]]
+
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(key for row in self.rows for key in row.settings))
+
+    @property
+    def caption(self) -> str:
+        """How to read the scores."""
+        kinds = {name.startswith("eval_") for name in self.objective.metrics}
+        parts = [f"Ranked by {self.objective.text}, {'highest' if self.objective.sign > 0 else 'lowest'} first."]
+        parts += ["Held-out metrics are of the last evaluation."] * (True in kinds)
+        parts += ["Training metrics are means over the last tenth of the log."] * (False in kinds)
+        parts += ["± is the 95% interval over seeds."] * any(row.reach is not None for row in self.rows)
+        return " ".join(parts)
+
+
+def rank(results: Sequence[Result], by: str | None) -> Ranking:
+    objective = Objective.parse(_default_objective(results) if by is None else by)
+    if by is not None:
+        objective.require({name for result in results for name in result.history.names}, "--by")
+    scores = {result: objective.value(result.history.level) for result in results}
+    settings = differing_settings(results)
+    rows = []
+    for members in _seeds_together(results, scores):
+        values = [score for member in members if (score := scores[member]) is not None]
+        shown = dict(settings.get(members[0], {}))
+        if len(members) > 1:
+            shown.pop("seed", None)
+        rows.append(Row(members, shown, statistics.fmean(values) if values else None, _reach(values)))
+    rows.sort(key=lambda row: math.inf if row.score is None else -objective.sign * row.score)
+    return Ranking(objective, rows, scores, settings)
+
+
+def _default_objective(results: Sequence[Result]) -> str:
+    """That of the search which made them, or the first that all have, or that any has."""
+    runs = [result.status.run for result in results if result.status]
+    if len(runs) == len(results):
+        for search in searches_in(Store(runs[0].folder.parent)):
+            if all(run.record.sweep == search.record.name for run in runs):
+                return search.record.objective
+    logged = [result.history.names for result in results if result.history.series]
+    usable = [name for name in DEFAULTS if any(name in names for names in logged)]
+    usable = [name for name in usable if "loss" not in name] or usable  # an RL run's loss says nothing
+    counts = {name: sum(name in names for names in logged) for name in usable}
+    return max(counts, key=lambda name: counts[name], default="reward")
+
+
+def _seeds_together(results: Sequence[Result], scores: dict[Result, float | None]) -> list[list[Result]]:
+    """Only at one step: a mean over runs of different lengths would describe none of them."""
+    alike: dict[object, list[Result]] = defaultdict(list)
+    for result in results:
+        key: object = result
+        if result.config and result.status and scores[result] is not None:
+            record = result.status.run.record
+            settings = {name: value for name, value in flatten(to_plain(result.config)).items() if name != "seed"}
+            deciding = {
+                name: value for name, value in settings.items() if not is_operational(name) or name in record.swept
+            }
+            key = digest([deciding, result.history.step])
+        alike[key].append(result)
+    groups = []
+    for members in alike.values():  # a seed that was run again, with --fresh or other data, is no further sample
+        seeds = {member.config and member.config.seed for member in members}
+        groups += [members] if len(seeds) == len(members) else [[member] for member in members]
+    return groups
+
+
+def _reach(values: list[float]) -> float | None:
+    if len(values) < 2:
+        return None
+    from scipy.special import stdtrit
+
+    return float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / math.sqrt(len(values))

@@ -1,0 +1,93 @@
+"""Whole groups of completions from all along a run, without reading all of a file that may hold gigabytes."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from algorithms.run_folder import COMPLETIONS, EVAL_COMPLETIONS
+
+MAX_CHARACTERS = 6_000  # of one text
+READ_WHOLE = 8  # a file of up to this many times the room: it repeats each prompt, which the page does not
+
+Group = dict[str, Any]
+
+
+def sample_groups(folder: Path, room: int, encode: Callable[[Any], str]) -> tuple[list[Group], bool]:
+    """Groups that take up to `room` bytes once encoded, and whether they are all that there are."""
+    kept: list[Group] = []
+    complete = True
+    for name, share in ((EVAL_COMPLETIONS, 0.25), (COMPLETIONS, 1.0)):
+        if not (folder / name).exists():
+            continue
+        allowed, size = share * room, (folder / name).stat().st_size
+        with (folder / name).open("rb") as file:
+            is_small = size <= READ_WHOLE * allowed
+            complete &= is_small
+            for group in _spread_out(list(_groups(file))) if is_small else _probe(file, size):
+                group["heldOut"] = name == EVAL_COMPLETIONS
+                if (cost := len(encode(group)) + 1) > allowed:
+                    complete = False
+                    break
+                kept.append(group)
+                allowed, room = allowed - cost, room - cost
+    return sorted(kept, key=lambda group: (group["step"], group["heldOut"], group["group"] or 0)), complete
+
+
+def _positions() -> Iterator[float]:
+    """The end, the start, the middle, the quarters, and so on: wherever this is cut off, it is spread evenly."""
+    yield from (1.0, 0.0)
+    for depth in itertools.count(1):
+        yield from (odd / 2**depth for odd in range(2**depth - 1, 0, -2))
+
+
+def _spread_out(groups: list[Group]) -> Iterator[Group]:
+    positions = itertools.islice(_positions(), 2 * len(groups))
+    return (groups[at] for at in dict.fromkeys(round(position * (len(groups) - 1)) for position in positions))
+
+
+def _probe(file: BinaryIO, size: int) -> Iterator[Group]:
+    seen: set[object] = set()
+    for tried, position in enumerate(_positions()):
+        if tried > 2 * len(seen) + 8:  # mostly repeats by now
+            return
+        file.seek(int(0.995 * position * size))
+        # A seek lands inside a group, so the next one is the first that is whole.
+        for group in itertools.islice(_groups(file), int(position > 0), 1 + (position > 0)):
+            if (key := (group["step"], group["group"], group["source"])) not in seen:
+                seen.add(key)
+                yield group
+
+
+def _groups(file: BinaryIO) -> Iterator[Group]:
+    for (step, group, source), found in itertools.groupby(
+        _rows(file), lambda r: (r["step"], r.get("group"), r["source"])
+    ):
+        rows = list(found)
+        prompt = rows[0]["prompt"]
+        if not isinstance(prompt, str):
+            prompt = "\n\n".join(f"[{message.get('role')}] {message.get('content')}" for message in prompt)
+        answers = [
+            {key: row.get(key) for key in ("reward", "advantage", "rewards", "truncated", "error")}
+            | {"text": _clipped(row["completion"])}
+            for row in rows
+        ]
+        yield {"step": step, "group": group, "source": source, "prompt": _clipped(prompt), "answers": answers}
+
+
+def _rows(file: BinaryIO) -> Iterator[dict[str, Any]]:
+    for line in file:
+        try:
+            row = json.loads(line, parse_constant=lambda _: None)
+        except ValueError:  # the line that a seek landed in, or one that is being written
+            continue
+        if isinstance(row, dict) and row.keys() >= {"step", "source", "prompt", "completion"}:
+            yield row
+
+
+def _clipped(text: str) -> str:
+    if len(text) <= MAX_CHARACTERS:
+        return text
+    half = MAX_CHARACTERS // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters are left out]\n{text[-half:]}"

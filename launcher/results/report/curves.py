@@ -1,0 +1,49 @@
+"""Curves, thinned to what a page can hold: a long one becomes the means of equal stretches."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from launcher.results.history import History
+from launcher.results.trends import block_means
+
+POINTS = 450_000  # of all curves together, at about 9 bytes each
+MAX_POINTS = 2_000  # of one
+LEADING_SHARE = 4  # the curves that are shown first get this many times the points
+LEADING = (
+    *("reward", "eval_reward", "kl", "entropy", "completions/mean_length", "completions/clipped_ratio"),
+    *("frac_reward_zero_std", "grad_norm", "loss", "eval_loss"),
+)
+
+
+def leading_metrics(histories: Sequence[History], of_objective: Sequence[str]) -> list[str]:
+    logged = {name for history in histories for name in history.series}
+    return [name for name in dict.fromkeys([*of_objective, *LEADING]) if name in logged][:9]
+
+
+def points_per_curve(histories: Sequence[History], leading: Sequence[str]) -> Callable[[str], int]:
+    """For a metric's name. Short curves leave their share to the long ones."""
+    curves = [
+        (len(s.values), LEADING_SHARE if name in leading else 1) for h in histories for name, s in h.series.items()
+    ]
+    lengths, shares = np.array(curves).reshape(-1, 2).T
+    base = MAX_POINTS
+    while base > 2 and np.minimum(lengths, np.minimum(base * shares, MAX_POINTS)).sum() > POINTS:
+        base = int(0.9 * base)
+    return lambda name: min(base * (LEADING_SHARE if name in leading else 1), MAX_POINTS)
+
+
+def curves_of(history: History, points: Callable[[str], int]) -> dict[str, Any]:
+    """Most metrics are logged at the same steps, so each curve only names its axis."""
+    axes: dict[tuple[int, ...], int] = {}
+    curves = {}
+    for name, series in history.series.items():
+        steps = tuple(block_means(series.steps, points(name)).round().astype(int).tolist())
+        values = block_means(series.values.clip(-1e300, 1e300), points(name)).tolist()
+        curves[name] = {
+            "axis": axes.setdefault(steps, len(axes)),
+            "values": [float(f"{value:.5g}") for value in values],
+            "thinned": len(values) < len(series.values),
+        }
+    return {"axes": list(axes), "curves": curves}

@@ -1,0 +1,133 @@
+"""A ranking for a terminal, a spreadsheet or a program."""
+
+import csv
+import io
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from launcher.results.cost import cost_of
+from launcher.results.differences import as_text
+from launcher.results.loading import Result
+from launcher.results.ranking import Ranking, Row
+from launcher.terminal import paragraph, printable, table
+
+MAX_CELL = 48
+MAX_EXPLAINED = 10
+
+
+def as_rows(ranking: Ranking) -> list[list[str]]:
+    """With the header first."""
+    objective, keys = ranking.objective, ranking.keys
+    parts = objective.metrics if len(objective.metrics) > 1 else []
+    rows = [["#", "RUN", "ID", "STATE", "STEP", objective.text, *parts, *keys, "DIAGNOSIS"]]
+    for place, row in enumerate(ranking.rows, 1):
+        first, more = row.members[0], len(row.members) - 1
+        statuses = [member.status for member in row.members if member.status]
+        rows.append(
+            [
+                "-" if row.score is None else str(place),
+                f"{first.name} ({more + 1} seeds)" if more else first.name,
+                statuses[0].run.id if statuses and not more else "",
+                ", ".join(dict.fromkeys(status.state for status in statuses)),
+                str(first.history.step),
+                _number(row.score) + ("" if row.reach is None else f" ± {row.reach:.2g}"),
+                *(_number(row.level(name)) for name in parts),
+                *(_shortened(as_text(row.settings[key])) if key in row.settings else "" for key in keys),
+                _labels(row),
+            ]
+        )
+    return rows
+
+
+def as_words(ranking: Ranking) -> str:
+    members = [member for row in ranking.rows for member in row.members]
+    blocks = [table(as_rows(ranking)), paragraph(ranking.caption)]
+    if len(members) <= MAX_EXPLAINED:
+        blocks += explained(members)
+    elif any(finding.advice for member in members for finding in member.findings):
+        blocks.append("For the evidence and what to try, compare fewer runs, or use launch report.")
+    return "\n\n".join(blocks)
+
+
+def explained(results: Sequence[Result]) -> list[str]:
+    """A block of text for each that has findings."""
+    return [
+        "\n".join(
+            [
+                result.name + (f" ({result.status.run.id})" if result.status else ""),
+                *(paragraph(str(finding), "  ! " if finding.advice else "  + ") for finding in result.findings),
+            ]
+        )
+        for result in results
+        if result.findings
+    ]
+
+
+def as_records(ranking: Ranking) -> list[dict[str, Any]]:
+    """One for each run, in the ranking's order."""
+    records = []
+    for place, row in enumerate(ranking.rows, 1):
+        for member in row.members:
+            history, status, cost = member.history, member.status, cost_of(member)
+            records.append(
+                {
+                    "name": member.name,
+                    "step": history.step,
+                    "rank": None if row.score is None else place,
+                    "id": status and status.run.id,
+                    "state": status and status.state,
+                    "file": str(member.file),
+                    "objective": ranking.objective.text,
+                    "score": ranking.scores[member],
+                    "seeds": len(row.members),
+                    "mean": row.score,
+                    "ci_low": None if row.score is None or row.reach is None else row.score - row.reach,
+                    "ci_high": None if row.score is None or row.reach is None else row.score + row.reach,
+                    "hours": cost.seconds / 3600 if cost.phases and math.isfinite(cost.seconds) else None,
+                    "gpu_hours": cost.gpu_hours,
+                    "settings": ranking.settings.get(member, {}),
+                    "metrics": {name: series.last for name in sorted(history.names) if (series := history.get(name))},
+                    "diagnosis": [asdict(finding) for finding in member.findings],
+                }
+            )
+    return records
+
+
+def as_csv(ranking: Ranking) -> str:
+    rows = []
+    for record in as_records(ranking):
+        settings, metrics = record.pop("settings"), record.pop("metrics")
+        record["diagnosis"] = "; ".join(finding["label"] for finding in record["diagnosis"])
+        rows.append(record | {key: value for key, value in (settings | metrics).items() if key not in record})
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    text = io.StringIO()
+    lines = [names, *([row.get(name) for name in names] for row in rows)]
+    csv.writer(text, lineterminator="\n").writerows(map(_cell, line) for line in lines)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if value is None or type(value) in (int, float):
+        return value
+    text = printable(as_text(value))
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4g}"
+
+
+def _shortened(text: str) -> str:
+    """Paths differ at their ends, and templates anywhere."""
+    line = " ".join(text.split())
+    return line if len(line) <= MAX_CELL else f"{line[:12]}...{line[15 - MAX_CELL :]}"
+
+
+def _labels(row: Row) -> str:
+    counts = Counter(finding.label for member in row.members for finding in member.findings)
+    seeds = len(row.members)
+    return "; ".join(label if count == seeds else f"{label} ({count} of {seeds})" for label, count in counts.items())

@@ -1,0 +1,1 @@
+"""A sweep that chooses its next points from the results so far, and stops weak runs early."""

@@ -1,0 +1,152 @@
+"""On SLURM, a search is conducted by a small CPU job, so that it outlives the terminal.
+
+Each controller first queues a second one under the same name with --dependency=singleton. SLURM starts that standby
+when the first has ended, whether by its time limit, a preemption or a kill.
+"""
+
+import contextlib
+import os
+import shlex
+import sys
+import time
+from pathlib import Path
+
+from launcher import ROOT, scheduler
+from launcher.config.composition import Composer
+from launcher.config.search import SearchConfig
+from launcher.execution.environment import python_command
+from launcher.planning.slurm_request import SITE_DEFAULTS, Request, check_request, outside_any_job
+from launcher.runs import locks, snapshot
+from launcher.search.record import Search, SearchOutcome
+from launcher.terminal import say
+from rewards.support import plugins
+from rewards.support.errors import InputError, RunError
+
+CONFIG_DIR = "config-dir"  # in its snapshot
+SCRIPT = "controller.sh"
+POLL_SECONDS = (2, 30)  # after a change, and at most
+MAX_IDLE_STARTS = 5
+MAX_TROUBLES = 20  # rounds in a row in which SLURM took no job
+
+
+def request_for(settings: SearchConfig, of_trials: Request) -> Request:
+    """One CPU, on the trials' account and partition."""
+    options = {name: value for name, value in of_trials.options if name in (*SITE_DEFAULTS, "time", "clusters")}
+    options |= {"nodes": 1, "ntasks": 1, "cpus-per-task": 1, "mem": "3G"}
+    options |= {name.replace("_", "-"): value for name, value in settings.sbatch.items()}
+    kept = tuple((name, value) for name, value in options.items() if value is not None and value is not False)
+    request = Request(kept, of_trials.setup, max_parallel=1, warning_seconds=0)
+    try:
+        if scheduler.ping() == "up":
+            check_request(request)
+    except InputError as error:
+        raise InputError(
+            f"A search needs a small job without a GPU: sbatch {request}\n{str(error).splitlines()[0]}\n"
+            "Send it elsewhere, as with +search.sbatch.partition=cpu +search.sbatch.qos=null."
+        ) from error
+    return request
+
+
+def freeze(composer: Composer) -> snapshot.Snapshot:
+    """Unlike a trial, the controller composes and plans, so it needs the YAML files too."""
+    ours = (file for package in ("conf", "launcher") for file in (ROOT / package).rglob("*.yaml"))
+    files = {str(file.relative_to(ROOT)): file for file in ours}
+    files |= {f"{CONFIG_DIR}/{file.relative_to(composer.folders[-1])}": file for file in composer.user_files}
+    return snapshot.Snapshot("code", snapshot.product_code().files | {n: f.read_bytes() for n, f in files.items()})
+
+
+def write_script(search: Search, request: Request) -> None:
+    python = python_command(search.store.shared / search.record.code)
+    command = shlex.join([*python, "-u", "-m", __name__, str(search.folder), str(search.record.launch)])
+    (search.folder / SCRIPT).write_text("\n".join(["#!/bin/bash", *request.setup, f"exec {command}\n"]))
+
+
+def submit(search: Search) -> str:
+    record = search.record
+    ours = [f"--job-name={record.job_name}", "--dependency=singleton", f"--chdir={record.directory}"]
+    output = [f"--output={str(search.log).replace('%', '%%')}", "--open-mode=append"]
+    try:
+        with outside_any_job():
+            answer = scheduler.call("sbatch", "--parsable", *record.flags, *ours, *output, str(search.folder / SCRIPT))
+    except scheduler.SchedulerError as error:
+        raise RunError(f"sbatch failed for the search's controller: {error}. The same command tries again.") from error
+    return answer.split()[-1].partition(";")[0]
+
+
+def main(search: Search, launch: int) -> None:
+    job_id = os.environ["SLURM_JOB_ID"]
+    with outside_any_job(), locks.holding(search.lock):
+        os.environ |= search.record.site_defaults
+        if _is_wanted(search, launch):
+            say(f"Controller {job_id} starts.")
+            try:
+                _conduct(search, launch, job_id)
+            except (InputError, RunError) as error:
+                with search.store.lock():
+                    known = search.outcome()
+                    search.save_outcome(SearchOutcome(launch, "failed", str(error), known.best, known.command))
+            latest = Search(search.folder)
+            say(latest.describe(latest.state()))
+        with contextlib.suppress(scheduler.SchedulerError):
+            if standing_by := [other for other in search.jobs() if other != job_id]:
+                scheduler.call("scancel", *standing_by)
+
+
+def _is_wanted(search: Search, launch: int) -> bool:
+    return search.record.launch == launch and not search.record.cancelled and search.outcome().state in ("", "running")
+
+
+def _conduct(search: Search, launch: int, job_id: str) -> None:
+    record, shared = search.record, search.store.shared
+    with search.store.lock():
+        outcome = search.outcome()
+        outcome.idle_starts += 1  # until its first round is done
+        search.save_outcome(outcome)
+    if outcome.idle_starts > MAX_IDLE_STARTS:
+        raise RunError(
+            f"Its controller died {MAX_IDLE_STARTS} times in a row. See {search.log}, and search.sbatch.mem."
+        )
+    has_standby = _ensure_standby(search, job_id)
+
+    from launcher.planning.planner import Planner
+    from launcher.search.conductor import Conductor
+    from launcher.search.space import Space
+
+    plugins.frozen_copies |= {Path(file): shared / copy for file, copy in record.user_code.items()}
+    frozen_dir = ROOT / CONFIG_DIR
+    space, planner = Space(Composer(str(frozen_dir) if frozen_dir.exists() else None), record.words), Planner()
+    conductor, checked = Conductor(search, space, planner), False
+    pause, troubles, said = POLL_SECONDS[0], 0, ""
+    while True:
+        try:
+            checked = checked or [plan.id for plan in planner.plan_each(list(space.corners()))] == record.corners
+            if checked and not conductor.advance():
+                return
+            troubles = 0
+        except (InputError, RunError) as error:  # as when a site caps how many jobs a user may queue
+            say(f"warning: {error}")
+            planner.forget_refusals()
+            troubles += not conductor.is_busy()
+            if troubles >= MAX_TROUBLES:
+                raise
+        else:
+            if not checked:
+                raise RunError("The data or the model has changed since the search began, so trials would not compare.")
+        has_standby = has_standby or _ensure_standby(search, job_id)
+        summary = search.outcome().summary
+        pause, said = POLL_SECONDS[0] if summary != said else min(pause + 1, POLL_SECONDS[1]), summary
+        time.sleep(pause)
+
+
+def _ensure_standby(search: Search, job_id: str) -> bool:
+    try:
+        if not set(search.jobs()) - {job_id}:
+            submit(search)
+    except (scheduler.SchedulerError, RunError) as error:
+        say(f"warning: No controller stands by yet: {error}")
+        return False
+    return True
+
+
+if __name__ == "__main__":
+    main(Search(Path(sys.argv[1])), int(sys.argv[2]))

@@ -1,0 +1,98 @@
+"""Set a search going, or go on with one. Here it runs in the foreground; on SLURM its controller takes over."""
+
+import contextlib
+import getpass
+import os
+import time
+import uuid
+from pathlib import Path
+
+from launcher.execution.dispatch import fetch_weights, ready
+from launcher.planning.planner import Planner
+from launcher.runs import locks
+from launcher.runs.store import Store
+from launcher.search import controller
+from launcher.search.conductor import Conductor
+from launcher.search.planning import SearchPlan
+from launcher.search.record import Search, SearchRecord
+from launcher.terminal import say
+from rewards.support.errors import RunError
+
+WAIT_SECONDS = (2, 30)
+
+
+def launch_search(plan: SearchPlan, planner: Planner, *, config_dir: str | None, new_code: bool, wait: bool) -> int:
+    """Returns the exit code."""
+    fetch_weights([ready(corner) for corner in plan.corners])
+    search = Search.with_id(Store(plan.corners[0].config.runs_dir), plan.id)
+    # Two commands at one moment: the second waits here, and then finds the search running.
+    with contextlib.ExitStack() as conducting, contextlib.ExitStack() as launching:
+        launching.enter_context(locks.holding(search.folder / "launch.lock"))
+        if search.exists and search.state() == "running":
+            with search.store.lock():
+                search = Search(search.folder)
+                search.record.settings = plan.settings
+                search.save_record(search.record)
+        if not (search.exists and search.state() == "running"):
+            conducting.enter_context(locks.holding(search.lock))
+            _record(search, plan, config_dir, new_code)
+            conductor = Conductor(search, plan.space, planner)
+            if plan.request:
+                _hand_over(conductor, plan)
+            else:
+                launching.close()
+                while conductor.advance():
+                    time.sleep(2 * conductor.is_busy())  # a trial's run may be under way in another terminal
+    return _conclude(search.folder, wait)
+
+
+def _record(search: Search, plan: SearchPlan, config_dir: str | None, new_code: bool) -> None:
+    store, last = search.store, Search(search.folder).record if search.exists else None
+    record = SearchRecord(
+        name=last.name if last else plan.corners[0].config.name or f"search-{plan.id[:6]}",
+        words=plan.space.words,
+        config_dir=config_dir and str(Path(config_dir).expanduser().absolute()),
+        settings=plan.settings,
+        objective=plan.objective.text,
+        corners=[corner.id for corner in plan.corners],
+        user=getpass.getuser(),
+        directory=str(Path.cwd()),
+        launch=last.launch + 1 if last else 1,
+        new_code=new_code,
+    )
+    with store.lock():
+        if plan.request:
+            record.job_name, record.flags = f"rl-search-{plan.id}-{uuid.uuid4().hex[:8]}", plan.request.flags
+            record.site_defaults = {name: value for name, value in os.environ.items() if name.startswith("SBATCH_")}
+            record.code = controller.freeze(plan.space.composer).store(store.shared)
+            for file, copy in (pair for corner in plan.corners for pair in corner.user_code.items()):
+                record.user_code[str(file)] = f"{copy.store(store.shared)}/{file.name}"
+        search.save_record(record)
+
+
+def _hand_over(conductor: Conductor, plan: SearchPlan) -> None:
+    """The first trials are submitted from here, so that they do not wait for the controller's turn in the queue."""
+    assert plan.request is not None
+    try:
+        more = conductor.advance()
+    except RunError as error:
+        if not conductor.is_busy():
+            raise
+        say(f"warning: {error}")
+        more = True
+    if more:
+        search = conductor.search
+        controller.write_script(search, plan.request)
+        say(f"Its controller is job {controller.submit(search)}. See: launch status {search.record.name}")
+
+
+def _conclude(folder: Path, wait: bool) -> int:
+    pause, said = WAIT_SECONDS[0], None
+    while (state := (search := Search(folder)).state()) == "running" and wait:
+        if (summary := search.outcome().summary) != said:
+            say(summary)
+            pause, said = WAIT_SECONDS[0], summary
+        time.sleep(pause)
+        pause = min(pause + 1, WAIT_SECONDS[1])
+    say("\n" + search.describe(state))
+    return int(state not in ("running", "completed"))
