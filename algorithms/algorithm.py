@@ -20,7 +20,7 @@ class Rollout:
 
     rewards: Tensor  # [prompts, completions of each]; NaN for a completion without one
     mask: Tensor  # 1 where a token counts: not on padding, a tool's result, or a completion that is left out
-    logprobs: Tensor  # under the policy that sampled; 0 unless the config `credits_tokens`
+    logprobs: Tensor  # under the policy that sampled; unless the config `measures_first`, 0 until the first update
     ref_logprobs: Tensor | None = None  # None at beta 0
     values: Tensor | None = None  # the critic's estimate before each token
     samples: Sequence[Sample] = ()

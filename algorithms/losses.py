@@ -16,7 +16,7 @@ class Tokens:
 
     logprobs: Tensor  # under the current policy; it has a gradient, as have entropy and values
     old_logprobs: Tensor  # under the policy that sampled
-    ref_logprobs: Tensor | None  # under the starting model; None at beta 0
+    ref_logprobs: Tensor | None  # under the reference; None at beta 0
     advantages: Tensor  # or [completions, 1]
     mask: Tensor  # 1 where a token counts
     entropy: Tensor

@@ -11,5 +11,5 @@ NAMED: dict[str, tuple[str, dict[str, Any]]] = {  # the target, and its argument
     "repetition_penalty": ("rewards.repetition.RepetitionPenalty", {"unit": "words"}),
     "qatch": ("rewards.sql.reward.Qatch", {}),
     "execution": ("rewards.sql.reward.Execution", {}),
-    "rouge": ("rewards.summaries.gold.Rouge", {"use_stemmer": False}),
+    "rouge": ("rewards.summaries.gold.Rouge", {}),
 }

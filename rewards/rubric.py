@@ -199,7 +199,7 @@ def _build(name: str, component: Component, config: RewardConfig) -> Any:
 def _in_form(prompt: Text, form: str) -> Text:
     if form == "text":
         return text_of(prompt)
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return messages_of(prompt)
 
 
 def _trl_arguments(answers: Sequence[Answer]) -> dict[str, Any]:
@@ -241,3 +241,7 @@ def _values(
 def text_of(completion: Text) -> str:
     """What the model wrote, whichever of TRL's two forms the completion has."""
     return completion if isinstance(completion, str) else completion[-1]["content"]
+
+
+def messages_of(prompt: Text) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -58,7 +58,7 @@ class DatasetConfig:
     eval_path: str | None = None
     """Held-out rows from a source of their own."""
     eval_split: str | None = None
-    """Held-out rows from this split of eval_path, or else of path."""
+    """Held-out rows from this split of eval_path, or else of path. null with an eval_path: validation."""
     eval_size: Annotated[float, Ge(0)] = 0.1
     """Without either, hold out this share of the training rows, or this many if it is 1 or more."""
     stratify_by: str | None = None

@@ -34,9 +34,9 @@ class EvalConfig:
     num_samples: Annotated[int, Ge(1)] = 1
     """Completions per held-out prompt."""
     max_completion_length: Annotated[int | None, Ge(1)] = None
-    """null, here and in the next two: as in training."""
+    """Tokens of a held-out completion. null: as in training."""
     min_completion_length: Annotated[int | None, Ge(0)] = None
-    """No stop token before this many."""
+    """No stop token before this many. null: as in training."""
     prompt_template: str | None = None
     """In place of dataset.prompt_template."""
     metrics: list[str] = field(default_factory=list)
@@ -52,7 +52,7 @@ class EvalConfig:
     max_perplexity_ratio: Annotated[float | None, Ge(1)] = None
     """Stop the run when held-out perplexity is over this many times the starting model's."""
     max_repetition_rise: Annotated[float | None, Ge(0), Le(1)] = None
-    """Or when the share of repeated token trigrams has risen by more than this."""
+    """Or when the metric repetition, a share of repeated trigrams, has risen by more than this."""
     bertscore_model: str = "FacebookAI/roberta-large"
     """The encoder for BERTScore."""
     bertscore_layer: Annotated[int | None, Ge(1)] = None

@@ -20,7 +20,7 @@ class Helper(NamedTuple):
 
 def helpers_of(recipe: Recipe) -> dict[str, Helper]:
     algo = recipe.algo
-    helpers = reward_helpers(recipe, recipe.eval.scoring(recipe.reward) if recipe.train.evaluates else recipe.reward)
+    helpers = reward_helpers(recipe, recipe.all_rewards)
     if algo.ref_model:
         helpers["reference"] = Helper("algo.ref_model", algo.ref_model)
     if isinstance(algo, GameConfig) and algo.ref_model2:

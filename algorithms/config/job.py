@@ -14,7 +14,7 @@ from algorithms.config.intervals import Every, Interval
 from algorithms.config.model import ModelConfig
 from algorithms.config.rollout import RolloutConfig
 from algorithms.config.train import TrainConfig, WandbConfig
-from rewards.config import RewardConfig
+from rewards.config import DATASET_COLUMN, RewardConfig
 
 
 @dataclass
@@ -35,6 +35,16 @@ class Recipe:
     @property
     def completions_per_step(self) -> int:
         return self.train.prompts_per_step * self.algo.num_generations
+
+    @property
+    def eval_groups(self) -> str | None:
+        """The column by whose values evaluations are reported too."""
+        return self.eval.group_by or (DATASET_COLUMN if self.dataset.mixture else None)
+
+    @property
+    def all_rewards(self) -> RewardConfig:
+        """With the held-out metrics, if it evaluates."""
+        return self.eval.scoring(self.reward) if self.train.evaluates else self.reward
 
     def longest_completion(self, prompt_tokens: int) -> int:
         """In training or evaluation."""

@@ -25,7 +25,7 @@ class LoraConfig:
 @dataclass
 class ModelConfig:
     path: str = "???"
-    """A Hub name or a local folder."""
+    """A Hub name, a local folder, or a run."""
     revision: str = "main"
     """A Hub branch, tag or commit. A run pins the commit."""
     tokenizer: str | None = None

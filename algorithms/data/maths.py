@@ -11,6 +11,7 @@ from algorithms.data.task import Findings, Task
 from rewards.maths.extraction import last_box
 from rewards.maths.gold import ANSWER_COLUMNS, GSM8K_RESULT, SOLUTION_COLUMNS, answer_and_solution
 from rewards.maths.reward import shared_grader
+from rewards.support.columns import normal
 from rewards.support.errors import InputError
 
 PROBLEM_COLUMNS = ("problem", "question", "input", "prompt")
@@ -22,7 +23,7 @@ class Maths(Task):
 
     def example(self, row: Row) -> Example:
         problem = row.text_or_empty(*PROBLEM_COLUMNS)
-        if not {name.strip().lower() for name in row.columns} & {*ANSWER_COLUMNS, *SOLUTION_COLUMNS}:
+        if not set(map(normal, row.columns)) & {*ANSWER_COLUMNS, *SOLUTION_COLUMNS}:
             row.text("answer", "solution")  # refuses, and lists the columns
         answer, solution = answer_and_solution(row.columns)
         columns = row.columns | {"problem": problem, "solution": solution, "gold_answer": answer}

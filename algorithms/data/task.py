@@ -13,7 +13,7 @@ from algorithms.config.dataset import DatasetConfig
 from algorithms.data.examples import Example
 from algorithms.data.sources import PROMPT_COLUMNS, Row, Source
 from rewards.config import RewardConfig
-from rewards.rubric import Text
+from rewards.rubric import Text, messages_of
 from rewards.support.columns import Columns, normal
 from rewards.support.errors import InputError, suggest
 
@@ -140,7 +140,7 @@ def _fill(name: str, template: str, source: str, values: dict[str, Any]) -> str:
 
 
 def _said(example: Example) -> list[dict[str, str]]:
-    turns = [{"role": "user", "content": example.prompt}] if isinstance(example.prompt, str) else example.prompt
+    turns = messages_of(example.prompt)
     return [turn for turn in turns if turn["role"] != "system"]
 
 

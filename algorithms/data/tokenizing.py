@@ -7,7 +7,7 @@ from typing import Any
 from algorithms.config.job import Recipe
 from algorithms.data.examples import Example, as_plain_text
 from algorithms.data.task import Findings, Task
-from rewards.rubric import Text
+from rewards.rubric import Text, messages_of
 from rewards.support.errors import InputError, describe
 
 
@@ -109,7 +109,7 @@ def _with_prefix(prompt: Text, prefix: str) -> Text:
 def _with_instructions(prompt: Text, instructions: str | None) -> Text:
     if not instructions:
         return prompt
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = messages_of(prompt)
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": instructions}, *messages]
     return [{"role": "system", "content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]

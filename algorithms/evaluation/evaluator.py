@@ -15,7 +15,7 @@ from algorithms.rollout.collector import Collector
 from algorithms.rollout.samples import Sample
 from algorithms.training.metrics import Metrics, Stopwatch, sample_metrics
 from algorithms.training.passes import Passes
-from rewards.summary import weighted_mean, weights_of
+from rewards.means import weighted_mean, weights_of
 
 Measured = dict[str, Measurement]  # of one example, by metric
 EVALUATION_STREAM = 2**32 - 1  # in place of a step: every evaluation of a run draws the same random numbers

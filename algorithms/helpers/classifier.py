@@ -12,7 +12,7 @@ from algorithms.config.job import ModelFiles
 from algorithms.data.examples import as_plain_text
 from algorithms.models.device import use_fastest_products
 from rewards.config import RewardModelConfig
-from rewards.rubric import Text
+from rewards.rubric import Text, messages_of
 from rewards.support.errors import InputError, suggest
 
 
@@ -56,7 +56,7 @@ class Classifier:
     def _text(self, prompt: Text, completion: str) -> str:
         shown = prompt if self.config.include_prompt else ""
         if self.tokenizer.chat_template:
-            messages = [{"role": "user", "content": shown}] if isinstance(shown, str) else shown
+            messages = messages_of(shown)
             turns = [*messages, {"role": "assistant", "content": completion}]
             return str(self.tokenizer.apply_chat_template(turns, tokenize=False))
         return shown + completion if isinstance(shown, str) else f"{as_plain_text(shown)}\n\n{completion}"

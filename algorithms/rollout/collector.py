@@ -65,7 +65,7 @@ class Collector:
 
     def _signals(self, example: Example, completion: Completion) -> dict[str, Any]:
         """They are taken off the completion, being too large to send to the other ranks."""
-        if self.engine.taps and not completion.signals:
+        if isinstance(self.engine, Engine) and self.engine.taps and not completion.signals:
             self.control.beat()
             replay(self.policy, self.engine.taps, example.prompt_ids, completion)
         signals, completion.signals = completion.signals, {}

@@ -145,7 +145,12 @@ class Journal:
     def evaluation(self, step: int) -> Metrics:
         """Of the start or of the latest step, without the prefix. Empty if that has none."""
         entries = [e for e in self.state.log_history[:1] + self.state.log_history[-1:] if e["step"] == step]
-        return {name[5:]: value for entry in entries for name, value in entry.items() if name.startswith("eval_")}
+        return {
+            name.removeprefix("eval_"): value
+            for entry in entries
+            for name, value in entry.items()
+            if name.startswith("eval_")
+        }
 
     @property
     def steps_to_keep(self) -> tuple[int | None, ...]:

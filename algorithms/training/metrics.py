@@ -11,7 +11,7 @@ import torch
 
 from algorithms.models.device import memory_metrics, wait_for
 from algorithms.rollout.samples import Sample
-from rewards.summary import summarize
+from rewards.means import summarize
 
 Metrics = dict[str, float]
 

@@ -35,7 +35,6 @@ from algorithms.training.journal import Journal
 from algorithms.training.metrics import Metrics, Stopwatch
 from algorithms.training.passes import Passes
 from algorithms.training.ranks import Ranks
-from rewards.config import DATASET_COLUMN
 from rewards.rubric import Rubric
 from rewards.support.errors import RunError
 
@@ -71,7 +70,7 @@ class Session:
             rubric = rubric.extended(recipe.eval.scoring(recipe.reward), helpers)
         judge = self._collector(recipe.eval.decoding(recipe.rollout), rubric)
         self.evaluator = Evaluator(
-            replace(recipe.eval, group_by=recipe.eval.group_by or (DATASET_COLUMN if recipe.dataset.mixture else None)),
+            replace(recipe.eval, group_by=recipe.eval_groups),
             recipe.seed,
             judge,
             self.passes,
@@ -95,11 +94,13 @@ class Session:
 
     def _collector(self, rollout: RolloutConfig, rubric: Rubric) -> Collector:
         referee = Referee(rollout, self.player.stop_ids, self.player.tokenizer, self.toolbox)
-        taps = {name: TAPS[name](self.policy.model) for name in rubric.signals}
         sizes, on_token = self.job.sizes, self.control.stop_if_asked
-        engine: Engine | VllmEngine = Engine(self.policy, referee, sizes.generation_batch, on_token, taps, sizes.folds)
+        engine: Engine | VllmEngine
         if self.vllm:
-            engine = VllmEngine(self.vllm, referee, on_token, taps)
+            engine = VllmEngine(self.vllm, referee, on_token)
+        else:
+            taps = {name: TAPS[name](self.policy.model) for name in rubric.signals}
+            engine = Engine(self.policy, referee, sizes.generation_batch, on_token, taps, sizes.folds)
         return Collector(self.policy, engine, rubric, self.ranks, self.control)
 
     def __enter__(self) -> "Session":

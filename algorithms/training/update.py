@@ -103,11 +103,10 @@ class Updater:
     ) -> Metrics:
         """One optimiser step on these completions."""
         totals = Totals(len(rows), int(rollout.mask[rows].sum()), self.recipe.rollout.max_completion_length)
-        config, examples = self.algorithm.config, [rollout.samples[row].example for row in rows]
-        gold = list({(e.source, e.prefix): Pair(*e.demonstration) for e in examples if e.demonstration}.values())
+        config = self.algorithm.config
+        gold = _demonstrations(rollout, rows) if config.imitation_weight else []
         rows = self._with_a_gradient(rows, credit)
         samples, measures = [rollout.samples[row] for row in rows], is_first and not config.measures_first
-        imitates = bool(gold and config.imitation_weight)
         batches = self.passes.cut([sample.pair for sample in samples], self.learner.policy)
         losses, sums = [], []
         for batch in batches:
@@ -123,22 +122,32 @@ class Updater:
                 if self.mismatch:
                     self.mismatch.measure(chosen, now)
             tokens = _tokens(chosen, now, rollout, credit, self.mismatch)
-            loss = self.algorithm.loss(tokens, totals)
-            if now.imbalance is not None:
-                balancing = config.router_aux_loss_coef * reduce_tokens(now.imbalance, tokens.mask, totals, "dapo")
-                loss = Loss(loss.value + balancing, loss.per_token | {"aux_loss": now.imbalance})
-            self.learner.backward(loss.value, last=batch is batches[-1] and not imitates)
+            loss = self._with_balancing(self.algorithm.loss(tokens, totals), now, tokens, totals)
+            self.learner.backward(loss.value, last=batch is batches[-1] and not gold)
             losses.append(loss.value.item())
             logged = loss.per_token | {"entropy": tokens.entropy, "tokens": tokens.mask}
             sums.append({name: (values.detach() * tokens.mask).sum(-1).tolist() for name, values in logged.items()})
-        imitation = {"lm_loss": self._imitate(gold)} if imitates else {}
-        grad_norm = self.learner.step(learning_rate)
+        imitation = {"lm_loss": self._imitate(gold)} if gold else {}
+        return self._metrics(self.learner.step(learning_rate), losses, sums, imitation)
 
+    def _with_balancing(self, loss: Loss, now: Outputs, tokens: Tokens, totals: Totals) -> Loss:
+        """Of the load on a mixture's experts, if it is asked for."""
+        if now.imbalance is None:
+            return loss
+        balancing = self.algorithm.config.router_aux_loss_coef * reduce_tokens(
+            now.imbalance, tokens.mask, totals, "dapo"
+        )
+        return Loss(loss.value + balancing, loss.per_token | {"aux_loss": now.imbalance})
+
+    def _metrics(
+        self, grad_norm: float, losses: list[float], sums: list[dict[str, list[float]]], imitation: Metrics
+    ) -> Metrics:
+        """Of one update, over all ranks."""
         gathered = self.passes.ranks.gather((losses, sums))
         if not self._was_applied(grad_norm):
             return {"skipped_updates": 1.0}
         total = sum(value for values, _ in gathered for value in values)
-        total += config.imitation_weight * imitation.get("lm_loss", 0.0)
+        total += self.algorithm.config.imitation_weight * imitation.get("lm_loss", 0.0)
         per_token = token_metrics([found for _, part in gathered for found in part])
         return {"loss": total, "grad_norm": grad_norm} | imitation | per_token
 
@@ -177,6 +186,12 @@ class Updater:
 
 def _counted(mask: Tensor) -> list[int]:
     return mask.any(1).nonzero()[:, 0].tolist()
+
+
+def _demonstrations(rollout: Rollout, rows: list[int]) -> list[Pair]:
+    """Each prompt's gold completion, once."""
+    examples = (rollout.samples[row].example for row in rows)
+    return list({(e.source, e.prefix): Pair(*e.demonstration) for e in examples if e.demonstration}.values())
 
 
 def _tokens(rows: list[int], now: Outputs, rollout: Rollout, credit: Credit, mismatch: Mismatch | None) -> Tokens:

@@ -1,3 +1,2 @@
 components:
-  execution:
-    _target_: rewards.sql.reward.Execution
+  execution: {weight: 1.0}

@@ -1,3 +1,2 @@
 components:
-  qatch:
-    _target_: rewards.sql.reward.Qatch
+  qatch: {weight: 1.0}

@@ -1,4 +1,3 @@
 components:
   rouge:
-    _target_: rewards.summaries.gold.Rouge
     args: {use_stemmer: false}

@@ -2,5 +2,5 @@ defaults:
   - qatch
 components:
   qatch: {weight: 0.85}
-  format: {_target_: rewards.tags.format_reward, weight: 0.10}
-  tag_count: {_target_: rewards.tags.tag_count_reward, weight: 0.05}
+  format: {weight: 0.10}
+  tag_count: {weight: 0.05}

@@ -41,8 +41,8 @@ def main(args: Namespace) -> int:
 
 def _refuse_fixed_keys(keys: list[str]) -> None:
     for key in keys:
-        if key.partition(".")[0] in ("name", "search") or not (identity.is_operational(key) or key in identity.LENGTH):
+        if not any(f"{key}.".startswith(f"{allowed}.") for allowed in identity.LENGTH + identity.RESUMABLE):
             raise InputError(
                 f"{key} cannot change in a run that exists. Launch a new run with it. "
-                f"launch resume takes: {', '.join(identity.LENGTH + identity.OPERATIONAL[3:])}."
+                f"launch resume takes: {', '.join(identity.LENGTH + identity.RESUMABLE)}."
             )

@@ -19,8 +19,9 @@ from launcher.config.points import expand
 from launcher.config.schema import RunConfig
 from launcher.terminal import say, table, warn
 from rewards.config import DATASET_COLUMN
-from rewards.rubric import EMPTY, Answer, Rubric, Score, signals_of, text_of
-from rewards.summary import summarize
+from rewards.means import summarize
+from rewards.rubric import EMPTY, Answer, Rubric, Score, needs_of, signals_of, text_of
+from rewards.support.columns import normal
 from rewards.support.errors import InputError
 
 BATCH = 256
@@ -65,7 +66,7 @@ def _read(name: str, dataset: DatasetConfig, config: RunConfig) -> Iterator[Exam
 
 def _answer(example: Example, tokenizer: Callable[[], Any]) -> Answer:
     columns = dict(example.columns)
-    name = next((name for name in columns if name.strip().lower() == "completion"), None)
+    name = next((name for name in columns if normal(name) == "completion"), None)
     if name is None:
         raise InputError(f"{example.source} has no completion column to score. Set dataset.path to a file that has.")
     value = columns.pop(name)
@@ -101,18 +102,24 @@ def _load_tokenizer(config: RunConfig) -> Any:
 
 def _load_helpers(config: RunConfig, examples: list[Example]) -> dict[str, Any]:
     helpers = reward_helpers(config, config.reward)
-    if not helpers:
+    if not any(map(needs_of, config.reward.all_components().values())):
         return {}
     import torch
 
     from algorithms.helpers.loading import load_helpers
+    from algorithms.models.inheritance import inherit
     from launcher.planning import hub
-    from launcher.planning.helpers import inspect_helper
+    from launcher.planning.helper_models import inspect_helper
+    from launcher.planning.once import Once
+    from launcher.planning.sources import Finder
 
-    sources = {name: hub.locate(helper.key, helper.path, helper.revision) for name, helper in helpers.items()}
+    sources = {name: Finder(Once()).locate(*helper, config) for name, helper in helpers.items()}
     for name, source in sources.items():
         inspect_helper(name, config, source)
-        hub.fetch_weights(source)
+        if source.inherited:
+            inherit(source.inherited, config.model.trust_remote_code)
+        else:
+            hub.fetch_weights(source)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     return load_helpers(
         config,

@@ -17,7 +17,7 @@ from launcher.runs.run import Run
 from launcher.runs.status import Status, statuses
 from launcher.runs.store import Store
 from launcher.search.record import searches_in
-from launcher.terminal import duration, say, table, warn
+from launcher.terminal import as_overrides, duration, say, table, warn
 from rewards.support.errors import InputError
 
 WATCH_SECONDS = 5
@@ -113,7 +113,7 @@ def _as_row(status: Status, result: Result | None) -> list[str]:
         "" if status.seconds_left is None else duration(status.seconds_left),
         str(status.starts),
         status.job_id or "",
-        " ".join(map("=".join, record.swept.items())),
+        as_overrides(record.swept),
         "; ".join(finding.label for finding in result.findings) if result else "",
         status.detail or "",
     ]

@@ -4,11 +4,11 @@ from typing import Any
 
 from algorithms.config.evaluation import PERPLEXITY
 from launcher.config.composition import Composer
-from launcher.config.schema import RunConfig, value_at, with_values
+from launcher.config.schema import OPEN_KEYS, TYPED_ENTRIES, RunConfig, value_at, with_values
 from launcher.config.validation import validate
 from rewards.support.errors import InputError
 
-_DICTIONARIES = ("hardware.sbatch", "reward.components", "model.tokenizer_kwargs", "eval.best", "dataset.columns")
+_DICTIONARIES = [key.removesuffix(".") for key in (*OPEN_KEYS, *TYPED_ENTRIES)]
 
 
 def read_overrides(composer: Composer, overrides: list[str]) -> tuple[RunConfig, list[str]]:

@@ -23,6 +23,18 @@ from launcher.config.search import SearchConfig
 T = TypeVar("T")
 
 GROUPS = ("model", "dataset", "algo", "reward", "hardware", "experiment")
+OPEN_KEYS = (
+    "hardware.sbatch.",
+    "search.sbatch.",
+    "dataset.columns.",
+    "train.lr_scheduler_kwargs.",
+    "algo.args.",
+    "model.tokenizer_kwargs.",
+    "eval.best.",
+)
+"""Dictionaries to which + adds any key."""
+TYPED_ENTRIES = ("reward.components.", "dataset.mixture.")
+"""Dictionaries whose entries are dataclasses."""
 ALGO_SCHEMAS: dict[str, type[AlgoConfig]] = {
     "algo": AlgoConfig,
     "grpo": GRPOConfig,

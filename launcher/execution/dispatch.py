@@ -13,8 +13,8 @@ from algorithms.config.optimizers import OPTIMIZERS
 from algorithms.run_folder import MANIFEST, checkpoints_in, saved_step
 from launcher.config.schema import value_at
 from launcher.execution import local, slurm
+from launcher.execution.dependencies import after_parents, settle_parents
 from launcher.execution.freezing import Freezer
-from launcher.execution.parents import after_parents, settle_parents
 from launcher.planning import hub
 from launcher.planning.plan import Plan
 from launcher.planning.planner import Planner
@@ -53,6 +53,7 @@ class Dispatcher:
     resuming: bool = False  # the plans are for runs that exist, and carry their exact ids
     sweep: str | None = None
     trial: TrialLink | None = None  # if the one plan is a search's trial
+    was_signalled: bool = False  # while a run went on here
 
     def start(self, plans: Sequence[Plan]) -> tuple[list[Run], list[Run]]:
         """All the plans' runs, and those of them that ran here. Jobs are only submitted."""
@@ -72,7 +73,7 @@ class Dispatcher:
                 _submit(entries)
             self._report(entries)
             if here:
-                local.run_in_turn(here, descriptor)
+                self.was_signalled = local.run_in_turn(here, descriptor)
         return [entry.run for entry in entries], [run for run, _ in here]
 
     def _prepare(self, plans: Sequence[Plan], awaited: dict[str, Status]) -> list[Entry]:
@@ -124,7 +125,7 @@ class Dispatcher:
         run, step = status.run, saved_step(status.run.folder)
         if status.busy:
             return f"already {'stopping' if status.state == 'cancelled' else status.state}, left alone", None
-        if not self.resuming and (run.folder / "config.yaml").exists():
+        if not self.resuming and run.config_file.exists():
             stored = run.config()
             if any(value_at(stored, key) != value_at(plan.config, key) for key in identity.LENGTH):  # it was extended
                 plan = self.planner.replan(run, identity.with_operational_settings(stored, plan.config))

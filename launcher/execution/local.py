@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from launcher.execution import worker
 from launcher.execution.environment import python_command
 from launcher.execution.following import Follower
-from launcher.runs.run import Attempt, Outcome, Run
-from launcher.terminal import say
+from launcher.runs.run import Attempt, Run
+from launcher.terminal import as_overrides, say
 
 KILL_HINTS: dict[int, str] = {
     signal.SIGKILL: ", as when the machine is out of memory",
@@ -19,16 +19,17 @@ KILL_HINTS: dict[int, str] = {
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 
 
-def run_in_turn(runs: Sequence[tuple[Run, Attempt]], lock: int) -> None:
-    """`lock` is the descriptor of the lock that shows these runs to be alive. The ranks hold it too."""
+def run_in_turn(runs: Sequence[tuple[Run, Attempt]], lock: int) -> bool:
+    """Returns whether a signal came. `lock` is the descriptor of the lock that shows these runs to be alive."""
     with _noting_signals() as signals:
         for number, (run, attempt) in enumerate(runs, 1):
             latest = Run(run.folder).attempt
             if signals or latest != attempt:  # it was cancelled, and perhaps launched anew, while it waited
                 continue
             if len(runs) > 1:
-                say(f"Point {number} of {len(runs)}: {run.id} " + " ".join(map("=".join, run.record.swept.items())))
+                say(f"Point {number} of {len(runs)}: {run.id} {as_overrides(run.record.swept)}")
             _run(run, attempt, lock, signals)
+    return bool(signals)
 
 
 @contextlib.contextmanager
@@ -87,7 +88,7 @@ def _record_ending(run: Run, attempt: Attempt, codes: list[int | None], was_aske
         return
     killed = [(rank, -code) for rank, code in enumerate(codes) if code and code < 0]
     if was_asked_to_stop or set(codes) == {worker.EXIT_STOPPED}:
-        run.save_outcome(Outcome(attempt.number, "interrupted", "stopped before it could save", outcome.starts))
+        run.say(attempt, "interrupted", "stopped before it could save")
     elif killed:
         rank, number = killed[0]
         hint = KILL_HINTS.get(number, "")

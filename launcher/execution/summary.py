@@ -92,8 +92,9 @@ def _show_answers(run: Run, first_step: int, last_step: int) -> None:
         return
     with (run.folder / EVAL_COMPLETIONS).open() as lines:
         for row in map(json.loads, lines):
-            if row["step"] in answers and len(answers[row["step"]]) < SAMPLES:
-                answers[row["step"]].append(row)
+            kept = answers.get(row["step"])
+            if kept is not None and len(kept) < SAMPLES and all(row["prompt"] != other["prompt"] for other in kept):
+                kept.append(row)
     for before, after in zip(answers[first_step], answers[last_step], strict=False):
         prompt = before["prompt"]
         say("\n" + _one_line(as_plain_text(prompt if isinstance(prompt, str) else prompt[-1:])))

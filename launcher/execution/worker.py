@@ -9,30 +9,25 @@ import signal
 import socket
 import sys
 import threading
-import time
 import traceback
 from pathlib import Path
 from typing import NoReturn
 
 from algorithms.config.intervals import parse_duration
-from algorithms.config.job import Job, Rungs, uses_zero
+from algorithms.config.job import Job, uses_zero
 from algorithms.control import Control, Stopped
 from algorithms.run_folder import saved_step
-from launcher import scheduler
-from launcher.config.objective import Objective
 from launcher.config.schema import RunConfig, to_plain
-from launcher.execution import environment
+from launcher.execution import environment, requeue
+from launcher.execution.requeue import TIME_IS_UP
 from launcher.execution.watchdog import Watchdog
 from launcher.runs.run import DISK_FULL, Attempt, Outcome, Run, Start, now
-from launcher.runs.store import Store
-from launcher.search.record import Search
+from launcher.search.rungs import OUTRUN, rungs_of
 from rewards.support import plugins
 from rewards.support.errors import InputError, RunError, describe
 
 log = logging.getLogger("launcher")
 
-OUTRUN = "its search"
-TIME_IS_UP = "SLURM's warning signal"
 STOP_SIGNALS = {signal.SIGUSR2: TIME_IS_UP, signal.SIGTERM: "SIGTERM", signal.SIGINT: "Ctrl-C"}
 EXIT_STOPPED = 75  # EX_TEMPFAIL: nothing is wrong, but the run is not finished
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
@@ -73,7 +68,9 @@ class Worker:
             if self.rank == 0:
                 self._record_start(config)
                 if attempt.warning_seconds:
-                    threading.Thread(target=self._requeue_in_time, args=[attempt.warning_seconds], daemon=True).start()
+                    threading.Thread(
+                        target=requeue.before_the_limit, args=[run, attempt, self.control, self.signals], daemon=True
+                    ).start()
             environment.prepare_process(attempt, self.rank, local_rank)
             environment.find_main_rank(run, self.rank, main_host, start)
             code = self._train(config)
@@ -99,13 +96,8 @@ class Worker:
         run.failure_file(number).unlink(missing_ok=True)  # left by a rank that outlived the others in a preemption
         starts = run.outcome().starts
         step = saved_step(run.folder)
-        idle = sum(start.attempt == number and start.step == step for start in starts)
         run.save_outcome(Outcome(number, "running", None, [*starts, Start(number, now(), socket.gethostname(), step)]))
-        if idle > config.hardware.max_idle_requeues:
-            raise RunError(
-                f"Requeued {idle} times without saving a new step. Raise hardware.time so that a step fits, "
-                "or lower train.save_steps."
-            )
+        requeue.refuse_if_idle(run, number, config.hardware.max_idle_requeues)
 
     def _train(self, config: RunConfig) -> int:
         run, attempt = self.run, self.attempt
@@ -117,7 +109,6 @@ class Worker:
         gc.enable()
         Watchdog(run, attempt, self.rank, self.control, parse_duration(config.hardware.stall_timeout) or 0).start()
         plugins.frozen_copies |= {Path(file): run.shared / copy for file, copy in attempt.user_code.items()}
-        rungs = self._heed_the_search() if attempt.search else Rungs()
         job = Job(
             recipe=config,
             sizes=attempt.sizes,
@@ -130,7 +121,7 @@ class Worker:
             name=run.record.name,
             sweep=run.record.sweep,
             logged_config=to_plain(config),
-            rungs=rungs,
+            rungs=rungs_of(run, attempt, self.control),
         )
         ranks = Ranks.join(on_gpu=attempt.on_gpu, with_group=uses_zero(config.model, attempt.ranks, attempt.on_gpu))
         algorithm = plugins.load(config.algo._target_)(config.algo, **config.algo.args)
@@ -143,58 +134,20 @@ class Worker:
             # Any rank's exit ends the others, so none leaves before rank 0 has had its say.
             return ranks.from_main(self._stop() if ranks.is_main else EXIT_STOPPED)
         if ranks.is_main:
-            self._say("completed")
+            self.run.say(self.attempt, "completed")
         ranks.barrier()
         return 0
-
-    def _heed_the_search(self) -> Rungs:
-        """The verdict is reached here, in the job, so that a trial neither waits for it nor trains on in vain."""
-        from launcher.search.study import Study
-
-        search = Search.with_id(Store(self.run.folder.parent), self.attempt.search or "")
-        steps = search.record.settings.rungs(self.attempt.sizes.max_steps)
-
-        def judge(step: int) -> None:
-            if Study(search).is_outrun(self.attempt.trial, self.run, steps.index(step)):
-                self.control.stop_reason = OUTRUN
-
-        is_held_out = any(name.startswith("eval_") for name in Objective.parse(search.record.objective).metrics)
-        return Rungs(tuple(steps), is_held_out, judge)
 
     def _stop(self) -> int:
         reason = self.control.stop_reason
         log.info("Stopped by %s. Step %d is saved.", reason, saved_step(self.run.folder))
         if reason == OUTRUN:
-            self._say("pruned", "stopped early: other trials of its search did better")
+            self.run.say(self.attempt, "pruned", "stopped early: other trials of its search did better")
             return 0
-        self._say("interrupted", f"stopped by {reason}")
+        self.run.say(self.attempt, "interrupted", f"stopped by {reason}")
         if reason == TIME_IS_UP and self.attempt.executor == "slurm":
-            self._requeue()
+            requeue.requeue(self.run, self.attempt, self.signals)
         return EXIT_STOPPED
-
-    def _requeue_in_time(self, warning_seconds: int) -> None:
-        """A slow reward or a second update cannot be dropped. Better to lose them than to run into the limit."""
-        while self.control.stop_reason != TIME_IS_UP:
-            time.sleep(1)
-        time.sleep(max(warning_seconds - 15, warning_seconds / 2))
-        log.warning("No time is left to save. The run goes on from step %d.", saved_step(self.run.folder))
-        self._requeue()
-
-    def _requeue(self) -> None:
-        if signal.SIGTERM in self.signals or Run(self.run.folder).record.attempts[-1].cancelled:
-            return  # cancelled meanwhile, or preempted, in which case SLURM requeues
-        limit = self.run.config().hardware.max_requeues
-        if sum(start.attempt == self.attempt.number for start in self.run.outcome().starts) > limit:
-            self._say("interrupted", f"its time was up, and hardware.max_requeues={limit} allows no more")
-            return
-        try:
-            scheduler.call("scontrol", "requeue", _own_job_id())
-            self._say("requeued", f"stopped by {TIME_IS_UP}")
-        except scheduler.SchedulerError as error:
-            self._say("interrupted", f"its time was up, and SLURM would not requeue it: {error}")
-
-    def _say(self, state: str, reason: str | None = None) -> None:
-        self.run.save_outcome(Outcome(self.attempt.number, state, reason, self.run.outcome().starts))
 
     def _record_failure(self, error: BaseException) -> None:
         cause, details = f"rank {self.rank}: {describe(error)}", "".join(traceback.format_exception(error))
@@ -216,13 +169,6 @@ class Worker:
         self.run.record_failure(self.attempt.number, f"{cause}\n{details}".strip())
         with contextlib.suppress(OSError):
             log.error("Failed: %s", cause)
-
-
-def _own_job_id() -> str:
-    """The last point of an array has the array's own id, and requeueing that would requeue every point."""
-    if "SLURM_ARRAY_JOB_ID" in os.environ:
-        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    return os.environ["SLURM_JOB_ID"]
 
 
 def _exit(code: int) -> NoReturn:

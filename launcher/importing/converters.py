@@ -112,10 +112,10 @@ def subset(draft: Draft, key: str) -> None:
 
 
 def prompt_column(draft: Draft, key: str) -> None:
-    if draft.value(key) == ("problem" if draft.groups["dataset"] == "math" else "prompt"):
+    expected = "problem" if draft.groups["dataset"] == "math" else "prompt"
+    if draft.value(key) == expected:
         draft.say(key, Fate(NO_EFFECT, "a column of that name is found by itself"))
     else:
-        expected = "problem" if draft.groups["dataset"] == "math" else "prompt"
         draft.set(key, {f"dataset.columns.{expected}": draft.value(key)})
 
 

@@ -15,6 +15,7 @@ from launcher.planning.engine import has_vllm
 from launcher.planning.experts_check import check_experts
 from launcher.planning.placement import GB, SLURM_ONLY, torch_has_cuda
 from launcher.planning.plan import Plan
+from rewards.catalogue import NAMED
 from rewards.support import plugins
 from rewards.support.errors import InputError, describe, suggest
 
@@ -69,6 +70,11 @@ def _batch(plan: Plan) -> None:
         plan.notes.warnings.append(
             f"Whitening advantages over {completions} completion{'s' * (completions > 1)} removes most of the signal "
             "of right and wrong. Raise train.prompts_per_step, or set algo.whiten_advantages=false."
+        )
+    if prompts % ranks and any(part._target_ == NAMED["length"][0] for part in config.reward.all_components().values()):
+        plan.notes.warnings.append(
+            "The length reward compares the completions on one rank, and groups are split between ranks here. "
+            f"Set train.prompts_per_step={math.ceil(prompts / ranks) * ranks}."
         )
     if prompts > available:
         plan.notes.warnings.append(f"A step takes {prompts} prompts, so it repeats some of the {available}.")

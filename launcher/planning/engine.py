@@ -31,7 +31,7 @@ def reason_against_vllm(config: RunConfig, model: Architecture, placement: Place
 
 
 def _obstacle(config: RunConfig, model: Architecture) -> str | None:
-    components = config.eval.scoring(config.reward).all_components().values()
+    components = config.all_rewards.all_components().values()
     obstacles = {
         "stock TRL trains": config.algo.runs_stock_trl,
         "a completion calls tools": config.rollout.tools.use,

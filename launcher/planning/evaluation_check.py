@@ -1,17 +1,12 @@
 """Check the eval settings against the data, before a job finds out at its first evaluation."""
 
-import copy
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from algorithms.config.evaluation import METRICS, PERPLEXITY, EvalConfig
-from algorithms.data.cache import Prepared, cached
 from algorithms.data.examples import Example
-from algorithms.data.stored import Splits, Writer
-from algorithms.data.task import Findings
 from launcher.config.schema import RunConfig
 from launcher.planning.plan import Plan
-from launcher.runs.run import Run
 from rewards.support.errors import InputError, suggest
 
 MAX_GROUPS = 50
@@ -52,7 +47,11 @@ def logged_metrics(plan: Plan) -> set[str]:
         known |= _evaluated(replace(config, eval=EvalConfig()), logged) - {"repetition_rise"}
         known |= {"entropy", "reward_std", "frac_reward_zero_std"} | ({"kl"} if config.algo.beta else set())
     if config.train.evaluates and (plan.data is None or plan.data.splits.held_out):
-        known |= {f"eval_{name}" for name in [*_evaluated(config, logged), *["objective"] * bool(config.eval.best)]}
+        column = config.eval_groups
+        values = {str(e.columns.get(column)) for e in plan.data.splits.held_out} if column and plan.data else ()
+        groups = ["", *(f"/{column}={value}" for value in values)]
+        known |= {f"eval_{name}{group}" for name in _evaluated(config, logged) for group in groups}
+        known |= {"eval_objective"} if config.eval.best else set()
     return known
 
 
@@ -67,29 +66,3 @@ def _evaluated(config: RunConfig, logged: Collection[str]) -> set[str]:
     if "cache_hit_rate" in known:
         known |= {f"cache_hit_rate_size{size}" for size in config.reward.expert_cache.sizes}
     return known | {drift for drift in ("perplexity_ratio", "repetition_rise") if drift.partition("_")[0] in known}
-
-
-def as_unseen_by(run: Run, config: RunConfig, data: Prepared) -> Prepared:
-    """For evaluating a run on a share of its own dataset. The share is drawn anew, and the file may have grown."""
-    file, dataset = run.shared / run.record.examples, config.dataset
-    if not file.exists():
-        return data
-    trained, held_out, corpora = Splits.read(file).train, data.splits.held_out, data.splits.corpora
-    if config.reward.reconstruction.similarity == "tfidf" and "tfidf" not in corpora:
-        corpora = corpora | {"tfidf": [e.columns["document"] for e in trained if "document" in e.columns]}
-    repeats: set[str] = set()
-    if dataset.path == run.config().dataset.path and not (dataset.eval_path or dataset.eval_split):
-        repeats = {example.source for example in held_out}.intersection(example.source for example in trained)
-
-    def write(writer: Writer, findings: Findings) -> str:
-        findings.dropped, findings.flagged = copy.deepcopy((data.findings.dropped, data.findings.flagged))
-        for example in held_out:
-            if example.source in repeats:
-                findings.dropped[f"run {run.id} trained on the same"].append(example.source)
-            else:
-                writer.add("held_out", example)
-        if not writer.finish(corpora).lengths:
-            raise InputError(f"Run {run.id} trained on all of these rows. Name others, with dataset.path=FILE.")
-        return data.fingerprint
-
-    return cached(None, write)

@@ -8,7 +8,7 @@ from rewards.support.errors import InputError
 
 def check_experts(plan: Plan) -> None:
     config, model, warnings = plan.config, plan.workload.model, plan.notes.warnings
-    reward = config.eval.scoring(config.reward) if config.train.evaluates else config.reward
+    reward = config.all_rewards
     readers = [name for name, part in reward.all_components().items() if "routing" in signals_of(part)]
     askers = [f"The reward {name}" for name in readers]
     askers += ["algo.router_aux_loss_coef"] * bool(config.algo.router_aux_loss_coef)

@@ -9,6 +9,7 @@ from algorithms.data.examples import as_plain_text
 from launcher.config.schema import to_plain
 from launcher.planning.placement import GB
 from launcher.planning.plan import Plan
+from launcher.terminal import as_overrides
 
 PROMPT_LINES = 14
 
@@ -30,7 +31,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "micro_batch_tokens": work.micro_batch_tokens,
         "generation_batch": work.generation_batch,
         "gradient_checkpointing": work.checkpoints,
-        "engine": "vllm" if work.uses_vllm else "builtin",
+        "engine": work.engine,
         "ranks": plan.placement.ranks,
         "checkpoint_gb": round(work.checkpoint_bytes / GB, 4),
         "slurm": plan.request and plan.request.flags,
@@ -212,8 +213,7 @@ def _points(plans: Sequence[Plan]) -> Iterator[str]:
     if len(plans) > 1:
         yield f"{len(plans):,} points; the first is shown above"
         for plan in plans[:50]:
-            values = " ".join(f"{key}={value}" for key, value in plan.point.swept.items())
-            yield f"{plan.id}  {plan.workload.total / GB:5.1f} GB  {values}"
+            yield f"{plan.id}  {plan.workload.total / GB:5.1f} GB  {as_overrides(plan.point.swept)}"
         yield from [f"and {len(plans) - 50:,} more"] if len(plans) > 50 else []
 
 

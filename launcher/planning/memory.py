@@ -13,7 +13,7 @@ from algorithms.config.job import ZERO_BUCKET, uses_zero
 from algorithms.config.optimizers import OPTIMIZERS
 from launcher.config.schema import RunConfig
 from launcher.planning.architecture import Architecture
-from launcher.planning.helpers import HelperSize
+from launcher.planning.helper_models import HelperSize
 from launcher.planning.placement import GB, Placement
 
 Items = dict[str, float]  # bytes by what holds them
@@ -117,6 +117,10 @@ class Workload:
         return self.reason_against_vllm is None
 
     @property
+    def engine(self) -> str:
+        return "vllm" if self.uses_vllm else "builtin"
+
+    @property
     def colocates(self) -> bool:
         return self.uses_vllm and not self.config.rollout.vllm.server_gpus
 
@@ -126,8 +130,7 @@ class Workload:
 
     def vllm_needs(self, rows: int) -> float:
         """Its own weights, which are never quantised, working memory, and a cache for this many completions."""
-        tokens = self.prompts_among(rows) * self.prompt + rows * self.completion
-        cache = tokens * self.model.layers * 2 * self.model.key_width
+        cache = self.tokens_of(rows) * self.model.layers * 2 * self.model.key_width
         return (self.model.parameters + cache) * self.width + 3 * GB
 
     @cached_property

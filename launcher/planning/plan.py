@@ -73,7 +73,7 @@ class Plan:
             generation_batch=work.generation_batch,
             micro_batch_size=work.micro_batch_size,
             gradient_checkpointing=work.checkpoints,
-            engine="vllm" if work.uses_vllm else "builtin",
+            engine=work.engine,
             vllm_bytes=work.vllm_bytes,
             folds=work.folds,
         )

@@ -23,8 +23,8 @@ from launcher.config.secrets import refuse_secrets, secrets_in_environment
 from launcher.planning import checks, hub
 from launcher.planning.architecture import Architecture, inspect_model
 from launcher.planning.engine import reason_against_vllm
-from launcher.planning.evaluation_check import as_unseen_by, check_evaluation
-from launcher.planning.helpers import check_same_vocabulary, inspect_helper
+from launcher.planning.evaluation_check import check_evaluation
+from launcher.planning.helper_models import check_same_vocabulary, inspect_helper
 from launcher.planning.memory import Workload
 from launcher.planning.once import Once
 from launcher.planning.placement import place
@@ -33,10 +33,11 @@ from launcher.planning.remedies import explain_overflow, first_that_fits
 from launcher.planning.reward_check import RewardCheck, check_reward
 from launcher.planning.slurm_request import build_request, check_request
 from launcher.planning.sources import Finder
+from launcher.planning.unseen import as_unseen_by
 from launcher.runs import identity, snapshot
 from launcher.runs.parents import parent_of
 from launcher.runs.run import Run
-from launcher.terminal import warn
+from launcher.terminal import as_overrides, warn
 from rewards.rubric import EMPTY
 from rewards.support import plugins
 from rewards.support.errors import InputError, MissingInput, describe
@@ -48,7 +49,7 @@ class Planner:
         self._finder = Finder(self._once)
         self._secrets = secrets_in_environment()
 
-    def plan(self, point: Point) -> Plan:
+    def plan(self, point: Point, *, ask_slurm: bool = True) -> Plan:
         notes, user_code = Notes(), self.user_code(point.config)
         config = point.config = self._finder.with_runs_resolved(point, notes)
         checks.check_algorithm(config.algo)
@@ -69,6 +70,8 @@ class Planner:
             [code.name for code in user_code.values()],
         ]
         plan = self._fit(point, identity.run_id(config, inputs, point.swept), sources, data, notes)
+        if ask_slurm:
+            self._ask_slurm(plan)
         plan.reward_check, plan.user_code = reward_check, user_code
         if data and tokenizer:
             plan.rendered_prompt = self._once(
@@ -95,7 +98,7 @@ class Planner:
                 try:
                     plan = self.plan(point)
                 except InputError as error:
-                    values = " ".join(map("=".join, point.swept.items()))
+                    values = as_overrides(point.swept)
                     raise type(error)(f"At the point {values}: {error}" if values else str(error)) from error
                 plans.setdefault(plan.id, plan)  # 1e-3 and 0.001 are one point
         return list(plans.values())
@@ -114,7 +117,9 @@ class Planner:
             raise InputError(f"{examples} is gone, and run {run.id} needs it. Give its launch command again.")
         data = self._once(("stored", examples), lambda: Prepared(Splits.read(examples), Findings(), ""))
         point = Point(config, record.overrides, record.swept, record.name)
-        return self._fit(point, run.id, sources, data, notes)
+        plan = self._fit(point, run.id, sources, data, notes)
+        self._ask_slurm(plan)
+        return plan
 
     def user_code(self, config: RunConfig) -> dict[Path, snapshot.Snapshot]:
         def freeze(file: Path) -> snapshot.Snapshot:
@@ -185,7 +190,7 @@ class Planner:
 
         helpers = {
             name: self._once(
-                (name, source, config.reward, config.eval, config.model, config.algo, config.rollout),
+                (name, source, config.reward, config.eval, config.model, config.algo, config.rollout, config.dataset),
                 functools.partial(inspect_helper, name, config, source),
             )
             for name, source in sources.helpers.items()
@@ -215,6 +220,10 @@ class Planner:
             if config.hardware.check_memory:
                 raise InputError(explain_overflow(workload, estimate))
             notes.warnings.append("The memory estimate is over what the device has, and hardware.check_memory is off.")
+        return plan
+
+    def _ask_slurm(self, plan: Plan) -> None:
+        request, notes = plan.request, plan.notes
         if request and scheduler.ping() == "up":
             try:
                 self._once(request, lambda: check_request(request))
@@ -222,7 +231,6 @@ class Planner:
                 if not notes.blockers:  # otherwise this is a plan for some other machine, and still worth showing
                     raise
                 notes.blockers.append(str(error))
-        return plan
 
     def _architecture(self, config: RunConfig, source: hub.Source | None) -> Architecture:
         return self._once(

@@ -58,7 +58,7 @@ class Finder:
         model = config.model
         source = tokenizer = None
         try:
-            source = self._locate("model.path", model.path, model.revision, config)
+            source = self.locate("model.path", model.path, model.revision, config)
         except hub.Unavailable as error:
             if model.path not in self.once("known models", known_models):
                 raise
@@ -72,7 +72,7 @@ class Finder:
         helpers = {}
         for role, helper in helpers_of(config).items():
             try:
-                helpers[role] = self._locate(*helper, config)
+                helpers[role] = self.locate(*helper, config)
             except hub.Unavailable as error:
                 notes.blockers.append(str(error))
         return self._note_parents(Sources(source, tokenizer or source, helpers), notes)
@@ -85,8 +85,8 @@ class Finder:
         tokenizer = hub.Source(model.name, Path(record.model.tokenizer), None)
         return self._note_parents(Sources(model, tokenizer, helpers), notes)
 
-    def _locate(self, key: str, path: str, revision: str, config: RunConfig) -> hub.Source:
-        def locate() -> hub.Source:
+    def locate(self, key: str, path: str, revision: str, config: RunConfig) -> hub.Source:
+        def look() -> hub.Source:
             if key in MAY_NAME_A_RUN and (saved := self._saved(path, config)):
                 files = saved.files(Store(config.runs_dir).shared, merge=merge)
                 return hub.relocate(key, path, files)
@@ -96,7 +96,7 @@ class Finder:
             return source
 
         merge = config.algo.trains or key != "model.path"
-        return self.once((key, path, revision, merge), locate)
+        return self.once((key, path, revision, merge), look)
 
     def _note_parents(self, sources: Sources, notes: Notes) -> Sources:
         for source in sources.all:

@@ -56,6 +56,11 @@ class History:
     def names(self) -> set[str]:
         return {*self.series, *self.renamed}
 
+    def until(self, step: int) -> "History":
+        kept = {name: (series, series.steps <= step) for name, series in self.series.items()}
+        cut = {name: Series(series.steps[at], series.values[at]) for name, (series, at) in kept.items() if at.any()}
+        return History(min(step, self.step), cut, renamed=self.renamed)
+
     def level(self, name: str) -> float | None:
         """Where a metric ended. One training step is a noisy sample, so those are averaged over the last tenth."""
         series = self.get(name)

@@ -5,10 +5,7 @@ from typing import Any
 from launcher.config.schema import RunConfig, flatten, to_plain, value_at, with_values
 from rewards.support.files import digest
 
-OPERATIONAL = (
-    "name",
-    "runs_dir",
-    "search",
+RESUMABLE = (
     "hardware",
     "wandb",
     "eval.max_perplexity_ratio",
@@ -28,6 +25,7 @@ OPERATIONAL = (
     "train.save_steps",
     "train.save_total_limit",
 )
+OPERATIONAL = ("name", "runs_dir", "search", *RESUMABLE)
 """Settings that say where a run goes, how its work is cut and what is logged. They may change between attempts."""
 
 LENGTH = ("train.max_steps", "train.num_train_epochs")

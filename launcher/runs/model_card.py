@@ -49,7 +49,7 @@ def model_card(run: Run, step: int, *, is_adapter: bool) -> "ModelCard":
         name for name in after if f"{name}/ci_low" in after and name in before and not re.search("=|_frac_", name)
     ]:
         lines += ["", f"| Held out | Step 0 | Step {step} |", "|---|---|---|"]
-        lines += [f"| {_text(name[5:])} | {before[name]:.4g} | {after[name]:.4g} |" for name in names]
+        lines += [f"| {_text(name.removeprefix('eval_'))} | {before[name]:.4g} | {after[name]:.4g} |" for name in names]
     loader = (
         "from peft import AutoPeftModelForCausalLM" if is_adapter else "from transformers import AutoModelForCausalLM"
     )

@@ -98,6 +98,7 @@ class Run:
         self.folder = folder
         self.shared = folder.parent / SHARED
         self.logs = folder / "logs"
+        self.config_file = folder / "config.yaml"
 
     @property
     def id(self) -> str:
@@ -126,7 +127,7 @@ class Run:
         self.save_record()
 
     def config(self) -> RunConfig:
-        file = self.folder / "config.yaml"
+        file = self.config_file
         try:
             values = yaml.load(file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
             return config_from_plain(values, self.record.algo_schema)
@@ -136,13 +137,16 @@ class Run:
     def save_config(self, config: RunConfig) -> None:
         self.record.algo_schema = algo_schema_name(type(config.algo))
         dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-        write_text(self.folder / "config.yaml", yaml.dump(to_plain(config), Dumper=dumper, sort_keys=False))
+        write_text(self.config_file, yaml.dump(to_plain(config), Dumper=dumper, sort_keys=False))
 
     def outcome(self) -> Outcome:
         return from_plain(Outcome, read_json(self.folder / "outcome.json") or {})
 
     def save_outcome(self, outcome: Outcome) -> None:
         write_json(self.folder / "outcome.json", to_plain(outcome))
+
+    def say(self, attempt: Attempt, state: str, reason: str | None = None) -> None:
+        self.save_outcome(Outcome(attempt.number, state, reason, self.outcome().starts))
 
     @property
     def heartbeat(self) -> Path:

@@ -1,13 +1,13 @@
 """Keep a search's trials going. Each round compares the journal with the runs, and does whatever is missing.
 
-Nothing is kept in memory between rounds, and a run's id follows from its settings. So the process may die at any line,
-and the next one starts no run twice.
+Nothing that matters is kept in memory between rounds, and a run's id follows from its settings. So the process may die
+at any line, and the next one starts no run twice.
 """
 
 import contextlib
 import shlex
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.samplers import PartialFixedSampler
@@ -19,79 +19,72 @@ from launcher.planning.planner import Planner
 from launcher.planning.slurm_request import SlurmRefusal
 from launcher.runs.run import RECORD, Run
 from launcher.runs.status import SLURM_CAUSES, Status, statuses
+from launcher.runs.store import with_generation
 from launcher.search.record import Search, SearchOutcome
 from launcher.search.space import Space
 from launcher.search.study import Study
-from launcher.terminal import say
+from launcher.terminal import as_overrides, say
 from rewards.support.errors import InputError
 
 MAX_STARTS = 4  # of one trial for one launch command, if SLURM drops it rather than requeue it
 MAX_FIRST_FAILURES = 3  # with no success among them, the fault is hardly in the values
 MAX_VOID_DRAWS = 30  # in a row: repeats, and values that the plan refuses
-# A trial's attributes in the journal:
-RUN, LAUNCH, STARTS, VOID = "run", "launch", "starts", "void"
+RUN, LAUNCH, STARTS, VOID = "run", "launch", "starts", "void"  # a trial's attributes in the journal
 
 
-@dataclass
 class Conductor:
-    search: Search
-    space: Space
-    planner: Planner
+    def __init__(self, search: Search, space: Space, planner: Planner) -> None:
+        self.search, self.space, self.planner = search, space, planner
+        self.study = Study(search)
+        self.is_local = search.record.job_name is None
+        self.busy = 0  # trials that were queued or running in the last round
+        self.was_signalled = False  # here: by Ctrl-C, or a closed terminal
 
-    def __post_init__(self) -> None:
-        self.study = Study(self.search)
-
-    @property
-    def is_local(self) -> bool:
-        return self.search.record.job_name is None
-
-    def advance(self) -> bool:
+    def advance(self, *, may_start: bool = True) -> bool:
         """One round. Returns whether there is more to do."""
         self.search = Search(self.search.folder)  # the user may have cancelled it, or asked for more trials
-        record = self.search.record
-        self.study.settings = record.settings
+        self.study.settings = settings = self.search.record.settings
         found = self._collect()
-        trials = self._trials()
-        if self.is_local and any(self._was_interrupted(trials[number], status) for number, status in found.items()):
-            return self._publish(False, "interrupted")  # by Ctrl-C, or a closed terminal
-        wanted = min(record.settings.trials or 0, self.space.size)
-        busy = sum(status.busy for status in found.values())
-        due = [trial.number for trial in trials if self._is_due(trial, found.get(trial.number))]
-        missing = wanted - sum(VOID not in trial.user_attrs for trial in trials)
-        failed = sum(s.state == "failed" and number not in due for number, s in found.items())
-        is_hopeless = failed >= MAX_FIRST_FAILURES and not any(t.state.is_finished() and self._run(t) for t in trials)
-        if is_hopeless or self._void_draws() >= MAX_VOID_DRAWS:
-            missing = 0
-        more = bool(busy or due or missing > 0)
-        queue: list[int | None] = [*due, *[None] * int(missing)]
-        for number in queue[: max(0, (1 if self.is_local else record.settings.parallel) - busy)]:
-            if not Search(self.search.folder).record.cancelled:
-                self._start(number)
-        return self._publish(more)
+        self.busy = sum(status.busy for status in found.values())
+        queue = self._waiting(found)
+        if self.was_signalled:
+            return self._publish(more=False, ending="interrupted" if queue else None)
+        try:
+            for number in queue[: may_start * max(0, (1 if self.is_local else settings.parallel) - self.busy)]:
+                if not Search(self.search.folder).record.cancelled:
+                    self._start(self.study.optuna.ask().number if number is None else number)
+        finally:
+            more = self._publish(more=bool(self.busy or queue))
+        return more
 
-    def _trials(self) -> list[FrozenTrial]:
-        return self.study.optuna.get_trials(deepcopy=False)
+    # ---- How the trials stand
+
+    @property
+    def _wanted(self) -> int:
+        return int(min(self.search.record.settings.trials or 0, self.space.size))
 
     def _run(self, trial: FrozenTrial) -> Run | None:
         folder = self.search.store.folder / trial.user_attrs.get(RUN, "none")
         return Run(folder) if (folder / RECORD).exists() else None
 
-    def is_busy(self) -> bool:
-        return any(status.busy for status in self._open_trials().values())
-
-    def _open_trials(self) -> dict[int, Status]:
-        runs = {t.number: run for t in self._trials() if t.state == TrialState.RUNNING and (run := self._run(t))}
-        return dict(zip(runs, statuses(list(runs.values())), strict=True))
-
     def _collect(self) -> dict[int, Status]:
         """Tell Optuna of the runs that have completed. Returns how the open trials stood."""
-        found = self._open_trials()
+        runs = {t.number: run for t in self.study.trials if t.state == TrialState.RUNNING and (run := self._run(t))}
+        found = dict(zip(runs, statuses(list(runs.values())), strict=True))
         for number, status in found.items():
             if status.state == "completed":
-                value = self.study.value_of(status.run)
-                state = TrialState.FAIL if value is None else TrialState.COMPLETE
-                self.study.optuna.tell(number, value, state, skip_if_finished=True)
+                self.study.finish(number, status.run)
         return found
+
+    def _waiting(self, found: dict[int, Status]) -> list[int | None]:
+        """The trials to start again, and then None for each that has yet to be drawn."""
+        trials = self.study.trials
+        due = [trial.number for trial in trials if self._is_due(trial, found.get(trial.number))]
+        failed = sum(status.state == "failed" and number not in due for number, status in found.items())
+        is_hopeless = failed >= MAX_FIRST_FAILURES and not any(t.state.is_finished() and self._run(t) for t in trials)
+        if is_hopeless or self._void_draws(trials) >= MAX_VOID_DRAWS:
+            return [*due]
+        return [*due, *[None] * (self._wanted - sum(VOID not in trial.user_attrs for trial in trials))]
 
     def _is_due(self, trial: FrozenTrial, status: Status | None) -> bool:
         """A trial that failed or was cancelled stays open, and waits for the next launch command."""
@@ -99,49 +92,34 @@ class Conductor:
             return False
         if status is None or trial.user_attrs.get(LAUNCH) != self.search.record.launch:
             return True
-        return self._was_interrupted(trial, status) and trial.user_attrs.get(STARTS, 0) < MAX_STARTS
-
-    def _was_interrupted(self, trial: FrozenTrial, status: Status) -> bool:
-        """Since the latest launch command, and by no fault of its own."""
         is_blameless = status.state == "interrupted" or status.detail == SLURM_CAUSES["NODE_FAIL"]
-        is_open = trial.state == TrialState.RUNNING
-        return is_open and is_blameless and trial.user_attrs.get(LAUNCH) == self.search.record.launch
+        return is_blameless and trial.user_attrs.get(STARTS, 0) < MAX_STARTS
 
-    def _void_draws(self) -> int:
+    def _void_draws(self, trials: list[FrozenTrial]) -> int:
         """Since the last one that gave a run, in this launch."""
         launch, count = self.search.record.launch, 0
-        for trial in self._trials():
+        for trial in trials:
             count = count + 1 if VOID in trial.user_attrs and trial.user_attrs.get(LAUNCH) == launch else 0
         return count
 
-    def _start(self, number: int | None) -> None:
-        """This trial, or a new one."""
-        if number is None:
-            number = self.study.optuna.ask().number
-        before = dict(self._trials()[number].user_attrs)
+    # ---- Starting one
+
+    def _start(self, number: int) -> None:
+        record, trial = self.search.record, self.study.trial(number)
+        before = dict(trial.user_attrs)
         try:
             plan = self._plan(number)
+            others = (other.user_attrs.get(RUN, "") for other in self.study.trials if other.number != number)
+            if any(run_id.startswith(plan.id) for run_id in others):
+                return self._void(number, "they were tried before")
+            say(f"Trial {number}: {as_overrides(plan.point.swept)}")
+            self._dispatch(number, plan)
+        except SlurmRefusal:
+            raise
         except InputError as error:
-            if RUN in before or isinstance(error, SlurmRefusal):
-                raise
             say(f"Trial {number} is refused: {error}")
-            return self._void(number, str(error))
-        if any(
-            other.user_attrs.get(RUN, "")[: len(plan.id)] == plan.id
-            for other in self._trials()
-            if other.number != number
-        ):
-            return self._void(number, "they were tried before")
-        record, trial = self.search.record, self.study.trial(number)
-        say(f"Trial {number}: " + " ".join(map("=".join, plan.point.swept.items())))
-
-        def note(run: Run) -> None:
-            trial.set_user_attr(RUN, run.id)
-
-        link = TrialLink(self.search.folder.name, number, note)
-        Dispatcher(self.search.store, self.planner, new_code=record.new_code, sweep=record.name, trial=link).start(
-            [plan]
-        )
+            if not self._run(self.study.trials[number]):
+                return self._void(number, str(error))
         with contextlib.suppress(UpdateFinishedTrialError):  # it has been stopped at a rung by now
             trial.set_user_attr(STARTS, 1 + (before.get(LAUNCH) == record.launch) * before.get(STARTS, 0))
             trial.set_user_attr(LAUNCH, record.launch)
@@ -149,15 +127,31 @@ class Conductor:
     def _plan(self, number: int) -> Plan:
         """Values that the journal holds already are kept, and the rest are drawn."""
         record, study = self.search.record, self.study
-        study.optuna.sampler = study.sampler(number, at_random=self._void_draws() > 0)
-        if self.space.size <= (record.settings.trials or 0):
-            taken = [trial.params for trial in self._trials() if trial.number != number]
+        study.optuna.sampler = study.sampler(number, at_random=self._void_draws(study.trials[:number]) > 0)
+        if self._wanted == self.space.size:
+            taken = [trial.params for trial in study.trials if trial.number != number]
             if left := [params for params in self.space.grid(record.settings.seed) if params not in taken]:
                 study.optuna.sampler = PartialFixedSampler(left[0], study.optuna.sampler)
         trial = study.trial(number)
         point = self.space.point({dimension.key: dimension.draw(trial) for dimension in self.space.dimensions})
         point.config = replace(point.config, name=f"{record.name[:110]}-{number}")
-        return self.planner.plan_each([point])[0]
+        [plan] = self.planner.plan_each([point])
+        if not (self.is_local or plan.request):  # hardware=auto would train inside the controller's job
+            raise SlurmRefusal("scontrol ping finds no cluster from here. Give the search hardware=slurm.")
+        return plan
+
+    def _dispatch(self, number: int, plan: Plan) -> None:
+        store, record, trial = self.search.store, self.search.record, self.study.trial(number)
+        if generation := store.generations().get(plan.id):  # from another search, a sweep, or an earlier launch
+            run = Run(store.folder / with_generation(plan.id, generation))
+            trial.set_user_attr(RUN, run.id)
+            if self.study.catch_up(number, run, record.settings.rungs(plan.sizes.max_steps)):
+                return say(f"Run {run.id} was stopped early before, and is still behind.")
+        link = TrialLink(self.search.folder.name, number, lambda run: trial.set_user_attr(RUN, run.id))
+        dispatcher = Dispatcher(store, self.planner, new_code=record.new_code, sweep=record.name, trial=link)
+        dispatcher.start([plan])
+        self.was_signalled = dispatcher.was_signalled
+        self.busy += not self.is_local
 
     def _void(self, number: int, reason: str) -> None:
         """The draw does not count as a trial."""
@@ -166,27 +160,27 @@ class Conductor:
         trial.set_user_attr(VOID, reason)
         self.study.optuna.tell(number, state=TrialState.FAIL)
 
-    def _publish(self, more: bool, ending: str | None = None) -> bool:
-        record, trials = self.search.record, [trial for trial in self._trials() if VOID not in trial.user_attrs]
-        counts = Counter(trial.state for trial in trials)
+    # ---- Saying how it stands
+
+    def _publish(self, *, more: bool, ending: str | None = None) -> bool:
+        record, draws = self.search.record, self.study.trials
+        counts = Counter(trial.state for trial in draws if VOID not in trial.user_attrs)
         words = {
             "completed": counts[TrialState.COMPLETE],
             "stopped early": counts[TrialState.PRUNED],
             "under way" if more else "unfinished": counts[TrialState.RUNNING],
             f"without {record.objective}": counts[TrialState.FAIL],
         }
-        wanted = min(record.settings.trials or 0, self.space.size)
-        summary = (
-            f"{len(trials)} of {wanted} trials: " + ", ".join(f"{n} {word}" for word, n in words.items() if n) + "."
-        )
-        if not more and self._void_draws() >= MAX_VOID_DRAWS:
-            summary += f" No more values were found: {self._trials()[-1].user_attrs.get(VOID)}"
-        outcome = SearchOutcome(record.launch, "running", summary)
+        tally = ", ".join(f"{count} {word}" for word, count in words.items() if count) or "none has started"
+        outcome = SearchOutcome(record.launch, "running", f"{counts.total()} of {self._wanted} trials: {tally}.")
         if counts[TrialState.COMPLETE] and (run := self._run(best := self.study.optuna.best_trial)):
             outcome.summary += f" The best {record.objective} is {best.value:.4g}."
-            outcome.best, outcome.command = run.id, self._command(best)
+            config_dir = ["--config-dir", record.config_dir] if record.config_dir else []
+            outcome.best, outcome.command = run.id, shlex.join(["launch", *config_dir, *self.space.lines(best.params)])
         if not more:
             outcome.state = ending or ("completed" if outcome.best and not counts[TrialState.RUNNING] else "failed")
+            if self._void_draws(draws) >= MAX_VOID_DRAWS:
+                outcome.summary += f" No more values were found: {draws[-1].user_attrs[VOID]}"
         with self.search.store.lock():
             latest = Search(self.search.folder).record
             if latest.launch != record.launch:
@@ -195,9 +189,3 @@ class Conductor:
                 return True
             self.search.save_outcome(outcome)
         return more and not latest.cancelled
-
-    def _command(self, trial: FrozenTrial) -> str:
-        config_dir = self.search.record.config_dir
-        return shlex.join(
-            ["launch", *(["--config-dir", config_dir] if config_dir else []), *self.space.lines(trial.params)]
-        )

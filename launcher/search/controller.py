@@ -5,33 +5,41 @@ when the first has ended, whether by its time limit, a preemption or a kill.
 """
 
 import contextlib
+import math
 import os
 import shlex
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from launcher import ROOT, scheduler
 from launcher.config.composition import Composer
 from launcher.config.search import SearchConfig
 from launcher.execution.environment import python_command
-from launcher.planning.slurm_request import SITE_DEFAULTS, Request, check_request, outside_any_job
+from launcher.planning.slurm_request import SITE_DEFAULTS, Request, SlurmRefusal, check_request, outside_any_job
 from launcher.runs import locks, snapshot
 from launcher.search.record import Search, SearchOutcome
 from launcher.terminal import say
 from rewards.support import plugins
 from rewards.support.errors import InputError, RunError
 
+if TYPE_CHECKING:
+    from launcher.search.conductor import Conductor
+
 CONFIG_DIR = "config-dir"  # in its snapshot
 SCRIPT = "controller.sh"
 POLL_SECONDS = (2, 30)  # after a change, and at most
 MAX_IDLE_STARTS = 5
-MAX_TROUBLES = 20  # rounds in a row in which SLURM took no job
+RETRY_SECONDS = 180
+PATIENCE_SECONDS = 12 * 3600  # with no trial in the queue, and SLURM taking none
 
 
 def request_for(settings: SearchConfig, of_trials: Request) -> Request:
     """One CPU, on the trials' account and partition."""
-    options = {name: value for name, value in of_trials.options if name in (*SITE_DEFAULTS, "time", "clusters")}
+    options = {name: value for name, value in of_trials.options if name in (*SITE_DEFAULTS, "time")}
+    if "clusters" in dict(of_trials.options):
+        raise InputError("A search cannot follow hardware.sbatch.clusters. Export SLURM_CLUSTERS instead.")
     options |= {"nodes": 1, "ntasks": 1, "cpus-per-task": 1, "mem": "3G"}
     options |= {name.replace("_", "-"): value for name, value in settings.sbatch.items()}
     kept = tuple((name, value) for name, value in options.items() if value is not None and value is not False)
@@ -80,7 +88,7 @@ def main(search: Search, launch: int) -> None:
         if _is_wanted(search, launch):
             say(f"Controller {job_id} starts.")
             try:
-                _conduct(search, launch, job_id)
+                _conduct(search)
             except (InputError, RunError) as error:
                 with search.store.lock():
                     known = search.outcome()
@@ -88,7 +96,7 @@ def main(search: Search, launch: int) -> None:
             latest = Search(search.folder)
             say(latest.describe(latest.state()))
         with contextlib.suppress(scheduler.SchedulerError):
-            if standing_by := [other for other in search.jobs() if other != job_id]:
+            if search.record.launch == launch and (standing_by := search.jobs("--states=PENDING")):
                 scheduler.call("scancel", *standing_by)
 
 
@@ -96,7 +104,7 @@ def _is_wanted(search: Search, launch: int) -> bool:
     return search.record.launch == launch and not search.record.cancelled and search.outcome().state in ("", "running")
 
 
-def _conduct(search: Search, launch: int, job_id: str) -> None:
+def _conduct(search: Search) -> None:
     record, shared = search.record, search.store.shared
     with search.store.lock():
         outcome = search.outcome()
@@ -106,7 +114,7 @@ def _conduct(search: Search, launch: int, job_id: str) -> None:
         raise RunError(
             f"Its controller died {MAX_IDLE_STARTS} times in a row. See {search.log}, and search.sbatch.mem."
         )
-    has_standby = _ensure_standby(search, job_id)
+    _ensure_standby(search)
 
     from launcher.planning.planner import Planner
     from launcher.search.conductor import Conductor
@@ -115,37 +123,45 @@ def _conduct(search: Search, launch: int, job_id: str) -> None:
     plugins.frozen_copies |= {Path(file): shared / copy for file, copy in record.user_code.items()}
     frozen_dir = ROOT / CONFIG_DIR
     space, planner = Space(Composer(str(frozen_dir) if frozen_dir.exists() else None), record.words), Planner()
-    conductor, checked = Conductor(search, space, planner), False
-    pause, troubles, said = POLL_SECONDS[0], 0, ""
+    # Without SLURM's part of the plan, which may refuse for a while and is no part of an id.
+    if list(dict.fromkeys(planner.plan(point, ask_slurm=False).id for point in space.corners())) != record.corners:
+        raise RunError("The data or the model has changed, so its command would begin a new search.")
+    _keep_going(Conductor(search, space, planner))
+
+
+def _keep_going(conductor: "Conductor") -> None:
+    """SLURM may take no job for hours: it is down, or the user's other jobs fill the site's cap."""
+    search, pause, said = conductor.search, POLL_SECONDS[0], ""
+    busy_at = checked_at = time.monotonic()
+    refused_at, busy_then = -math.inf, 0
     while True:
         try:
-            checked = checked or [plan.id for plan in planner.plan_each(list(space.corners()))] == record.corners
-            if checked and not conductor.advance():
+            may_start = conductor.busy < busy_then or time.monotonic() > refused_at + RETRY_SECONDS
+            if not conductor.advance(may_start=may_start):
                 return
-            troubles = 0
-        except (InputError, RunError) as error:  # as when a site caps how many jobs a user may queue
-            say(f"warning: {error}")
-            planner.forget_refusals()
-            troubles += not conductor.is_busy()
-            if troubles >= MAX_TROUBLES:
+        except (SlurmRefusal, RunError) as error:
+            if not conductor.busy and time.monotonic() > busy_at + PATIENCE_SECONDS:
                 raise
-        else:
-            if not checked:
-                raise RunError("The data or the model has changed since the search began, so trials would not compare.")
-        has_standby = has_standby or _ensure_standby(search, job_id)
+            say(f"warning: {error}")
+            conductor.planner.forget_refusals()
+            scheduler.ping.cache_clear()
+            refused_at, busy_then = time.monotonic(), conductor.busy
+        if conductor.busy:
+            busy_at = time.monotonic()
+        if time.monotonic() > checked_at + RETRY_SECONDS:
+            _ensure_standby(search)
+            checked_at = time.monotonic()
         summary = search.outcome().summary
         pause, said = POLL_SECONDS[0] if summary != said else min(pause + 1, POLL_SECONDS[1]), summary
         time.sleep(pause)
 
 
-def _ensure_standby(search: Search, job_id: str) -> bool:
+def _ensure_standby(search: Search) -> None:
     try:
-        if not set(search.jobs()) - {job_id}:
+        if not search.jobs("--states=PENDING"):
             submit(search)
     except (scheduler.SchedulerError, RunError) as error:
         say(f"warning: No controller stands by yet: {error}")
-        return False
-    return True
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from launcher.execution.dispatch import fetch_weights, ready
 from launcher.planning.planner import Planner
+from launcher.planning.slurm_request import SlurmRefusal
 from launcher.runs import locks
 from launcher.runs.store import Store
 from launcher.search import controller
@@ -33,6 +34,9 @@ def launch_search(plan: SearchPlan, planner: Planner, *, config_dir: str | None,
                 search = Search(search.folder)
                 search.record.settings = plan.settings
                 search.save_record(search.record)
+            say(
+                "It runs already, and takes only search.trials and search.parallel anew. For the rest, cancel it first."
+            )
         if not (search.exists and search.state() == "running"):
             conducting.enter_context(locks.holding(search.lock))
             _record(search, plan, config_dir, new_code)
@@ -42,7 +46,7 @@ def launch_search(plan: SearchPlan, planner: Planner, *, config_dir: str | None,
             else:
                 launching.close()
                 while conductor.advance():
-                    time.sleep(2 * conductor.is_busy())  # a trial's run may be under way in another terminal
+                    time.sleep(2 * bool(conductor.busy))  # a trial's run may be under way in another terminal
     return _conclude(search.folder, wait)
 
 
@@ -71,19 +75,16 @@ def _record(search: Search, plan: SearchPlan, config_dir: str | None, new_code: 
 
 
 def _hand_over(conductor: Conductor, plan: SearchPlan) -> None:
-    """The first trials are submitted from here, so that they do not wait for the controller's turn in the queue."""
+    """The controller goes first, so that no trial is ever without one. It waits for the lock that we hold."""
     assert plan.request is not None
-    try:
-        more = conductor.advance()
-    except RunError as error:
-        if not conductor.is_busy():
-            raise
-        say(f"warning: {error}")
-        more = True
-    if more:
-        search = conductor.search
+    search = conductor.search
+    if conductor.advance(may_start=False):
         controller.write_script(search, plan.request)
         say(f"Its controller is job {controller.submit(search)}. See: launch status {search.record.name}")
+        try:
+            conductor.advance()  # the first trials need not wait for its turn in the queue
+        except (SlurmRefusal, RunError) as error:
+            say(f"warning: The controller will try again: {str(error).splitlines()[0]}")
 
 
 def _conclude(folder: Path, wait: bool) -> int:

@@ -57,8 +57,7 @@ def plan_search(space: Space, corners: list[Plan]) -> SearchPlan:
     objective = Objective.parse(first.config.search.objective or default)
     for plan in corners:
         if plan.data:
-            grouped = {name for name in objective.metrics if "=" in name and plan.config.eval.group_by}
-            objective.require(logged_metrics(plan) | grouped, "search.objective")
+            objective.require(logged_metrics(plan), "search.objective")
     needs_job = first.request and not any(plan.notes.blockers for plan in corners)
     request = controller.request_for(first.config.search, first.request) if first.request and needs_job else None
     return SearchPlan(space, corners, objective, request)

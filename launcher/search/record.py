@@ -13,6 +13,7 @@ from launcher.config.search import SearchConfig
 from launcher.runs import locks
 from launcher.runs.run import FORMAT_VERSION
 from launcher.runs.store import Store
+from launcher.terminal import warn
 from rewards.support.errors import InputError
 from rewards.support.files import read_json, write_json
 
@@ -86,10 +87,10 @@ class Search:
     def save_outcome(self, outcome: SearchOutcome) -> None:
         write_json(self.folder / "outcome.json", to_plain(outcome))
 
-    def jobs(self) -> list[str]:
+    def jobs(self, *filters: str) -> list[str]:
         """The ids of its controller and of the one that stands by."""
         options = ["--noheader", "--all", f"--user={self.record.user}", f"--name={self.record.job_name}", "--format=%i"]
-        return scheduler.call("squeue", *options).split() if self.record.job_name else []
+        return scheduler.call("squeue", *options, *filters).split() if self.record.job_name else []
 
     def state(self) -> str:
         """running, completed, failed, cancelled or interrupted."""
@@ -98,7 +99,7 @@ class Search:
         if self.outcome().state not in ("", "running"):
             return self.outcome().state
         try:
-            is_alive = bool(self.jobs()) if self.record.job_name else locks.is_held(self.lock)
+            is_alive = locks.is_held(self.lock) or bool(self.jobs())
         except scheduler.SchedulerError:
             is_alive = True  # as far as anyone knows, so it must not be started again
         said = self.outcome().state  # again: it may have ended in between
@@ -110,7 +111,7 @@ class Search:
         if state == "interrupted" and self.record.job_name:
             lines.append(f"Its controller is gone: see {self.log}")
         if state not in ("running", "completed"):
-            lines.append("Its launch command, given again, goes on with it.")
+            lines.append("To go on, give its launch command again.")
         if outcome.command:
             lines.append(f"The best run{'' if state == 'completed' else ' so far'} is {outcome.best}:")
             lines.append(f"  {outcome.command}")
@@ -120,4 +121,11 @@ class Search:
 def searches_in(store: Store, names: list[str] | None = None) -> list[Search]:
     """Those with these names, or all; the latest last."""
     files = sorted((store.shared / "searches").glob(f"*/{RECORD}"), key=lambda file: file.stat().st_mtime)
-    return [search for file in files if (search := Search(file.parent)) and (not names or search.record.name in names)]
+    found = []
+    for search in (Search(file.parent) for file in files):
+        try:
+            if search.record.name in (names or [search.record.name]):
+                found.append(search)
+        except InputError as error:  # one damaged folder must not hide the rest
+            warn(f"warning: {error}")
+    return found

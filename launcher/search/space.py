@@ -13,7 +13,7 @@ from optuna import Trial
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from launcher.config.composition import Composer
-from launcher.config.points import Point, choices_of, expand
+from launcher.config.points import MAX_POINTS, Point, choices_of, expand
 from rewards.support.errors import InputError
 
 MAX_NAMES = 100  # of one setting; each is planned before the search starts
@@ -93,7 +93,12 @@ class Space:
         return [line for line in self._filled(params) if not line.lstrip("+~").startswith(("search.", "name="))]
 
     def point(self, params: Params) -> Point:
-        [point] = expand(self.composer, self._filled(params), multirun=True, searching=True)
+        try:
+            [point] = expand(self.composer, self._filled(params), multirun=True, searching=True)
+        except InputError as error:
+            if "'float' could not be converted to Integer" in str(error):
+                raise InputError(f"{error} For whole numbers, write int(interval(a, b)).") from error
+            raise
         point.overrides = self.lines(params)
         point.swept = {d.key.lstrip("+"): d.line(params[d.key]).partition("=")[2] for d in self.dimensions}
         return point
@@ -119,6 +124,8 @@ def _part(composer: Composer, override: Override) -> Dimension | str:
     lines = choices_of(composer, override, multirun=True)
     if len(lines) == 1:
         return lines[0]
+    if len(lines) > MAX_POINTS:
+        raise InputError(f"{override.input_line} has over {MAX_POINTS:,} values. Write int(interval(a, b)).")
     values = [line.partition("=")[2] for line in lines]
     try:
         numbers = {float(value): value for value in values}

@@ -1,19 +1,22 @@
 """A search's Optuna study. Its journal file is all the state that a search has, and jobs on any node append to it."""
 
 import logging
+import os
 import warnings
+from pathlib import Path
 
 import optuna
 from optuna import samplers
-from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.storages.journal import JournalFileBackend, JournalFileSymlinkLock, JournalStorage
 from optuna.study import StudyDirection
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
 from algorithms.run_folder import TRAINER_STATE
 from launcher.config.objective import Objective
-from launcher.results.history import read_history
+from launcher.results.history import History, read_history
 from launcher.runs.run import Run
 from launcher.search.record import Search
+from rewards.support.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +29,10 @@ class Study:
         warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
         self.settings = search.record.settings
         self.objective = Objective.parse(search.record.objective)
-        self.storage = JournalStorage(JournalFileBackend(str(search.journal)))
+        try:
+            self.storage = JournalStorage(JournalFileBackend(str(search.journal), _MendingLock(search.journal)))
+        except (ValueError, LookupError) as error:
+            raise InputError(f"{search.journal} is damaged. Remove it: the search will reuse its runs.") from error
         # Rung k is reported as step factor**k, so that trials of different lengths meet at the same rungs.
         pruner = optuna.pruners.SuccessiveHalvingPruner(
             min_resource=1, reduction_factor=max(2, self.settings.reduction_factor)
@@ -38,6 +44,10 @@ class Study:
             self.optuna = optuna.create_study(
                 study_name=STUDY_NAME, storage=self.storage, pruner=pruner, direction=direction
             )
+
+    @property
+    def trials(self) -> list[FrozenTrial]:
+        return self.optuna.get_trials(deepcopy=False)
 
     def trial(self, number: int) -> optuna.Trial:
         """One that another process asked for."""
@@ -58,20 +68,62 @@ class Study:
             seed=seed, n_startup_trials=startup
         )
 
-    def value_of(self, run: Run) -> float | None:
-        return self.objective.value(read_history(run.folder / TRAINER_STATE).level)
+    def finish(self, number: int, run: Run) -> None:
+        value = self.objective.value(_history(run).level)
+        self.optuna.tell(
+            number, value, TrialState.FAIL if value is None else TrialState.COMPLETE, skip_if_finished=True
+        )
 
     def is_outrun(self, number: int, run: Run, rung: int) -> bool:
-        """Successive halving: whether the trial is outside the best share of those that have reached this rung."""
-        state = self.optuna.get_trials(deepcopy=False)[number].state
+        """For a run that stands at this rung. A trial that is outrun is told so."""
+        state = self.trials[number].state
         if state.is_finished():  # it was judged, and then preempted before it had stopped
             return state == TrialState.PRUNED
-        if (value := self.value_of(run)) is None:
-            log.warning("The search cannot judge this run: %s is not logged.", self.objective.text)
-            return False
-        trial, resource = self.trial(number), self.settings.reduction_factor**rung
-        with warnings.catch_warnings(action="ignore"):  # a resumed run reports its rung again
-            trial.report(value, resource)
-        if is_weak := trial.should_prune():
+        if is_weak := self._report(number, _history(run), rung):
             self.optuna.tell(number, state=TrialState.PRUNED)
         return is_weak
+
+    def catch_up(self, number: int, run: Run, rungs: list[int]) -> bool:
+        """Report the rungs that a run passed before it became this trial. True if it is to stay stopped."""
+        history = _history(run)
+        for rung, step in enumerate(rungs):
+            then = history.until(step)
+            if not all((series := then.get(name)) and series.steps[-1] == step for name in self.objective.metrics):
+                break
+            if self._report(number, then, rung) and run.outcome().state == "pruned":
+                self.optuna.tell(number, state=TrialState.PRUNED)
+                return True
+        return False
+
+    def _report(self, number: int, history: History, rung: int) -> bool:
+        """Successive halving: whether the trial is outside the best share of those that have reached this rung."""
+        factor, value = self.settings.reduction_factor, self.objective.value(history.level)
+        # Optuna would enter this value at the rungs that were missed too, where it has an unfair lead.
+        has_missed = rung > 0 and factor ** (rung - 1) not in self.trials[number].intermediate_values
+        if value is None or has_missed:
+            log.warning("The search cannot judge this run: %s was not logged at each rung.", self.objective.text)
+            return False
+        trial = self.trial(number)
+        with warnings.catch_warnings(action="ignore"):  # a resumed run reports its rung again
+            trial.report(value, factor**rung)
+        return trial.should_prune()
+
+
+def _history(run: Run) -> History:
+    file = run.folder / TRAINER_STATE
+    return read_history(file) if file.exists() else History()
+
+
+class _MendingLock(JournalFileSymlinkLock):
+    """A full disk or a crash may leave half a line. Appending to that would make the whole journal unreadable."""
+
+    def __init__(self, journal: Path) -> None:
+        super().__init__(str(journal))
+        self.journal = journal
+
+    def acquire(self) -> bool:
+        is_held = super().acquire()
+        content = self.journal.read_bytes()
+        if content and not content.endswith(b"\n"):
+            os.truncate(self.journal, content.rfind(b"\n") + 1)
+        return is_held

@@ -23,8 +23,17 @@ def ended(project):
 
 def test_twelve_trials_complete_though_the_controller_is_killed_half_way(project, slurm, tmp_path):
     reward = tmp_path / "mine.py"
-    reward.write_text("def share(completions, **_):\n    return [c.count('a') / 8 for c in completions]\n")
-    words = [*SEARCH, "search.trials=12", "search.parallel=3", "search.min_steps=3", f"reward.function={reward}:share"]
+    reward.write_text(
+        "def share(completions, **_):\n    return [c[-1]['content'].count('a') / 8 for c in completions]\n"
+    )
+    words = [
+        *SEARCH,
+        "search.trials=12",
+        "search.parallel=3",
+        "search.min_steps=3",
+        "search.objective=reward",
+        f"reward.function={reward}:share",
+    ]
     assert "Its controller is job" in project.launch(*words).out
     assert "Trial" not in project.launch(*words).out  # it is running already
     reward.write_text("raise SystemExit('edited while the search runs')")

@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from optuna.samplers import RandomSampler
 
 from launcher.config.composition import Composer
 from launcher.config.search import SearchConfig
@@ -19,7 +20,7 @@ RATES = "train.learning_rate=tag(log, interval(1e-4, 1e-2))"
 
 
 @pytest.fixture
-def by_decay(project, tmp_path):
+def by_level(project, tmp_path):
     """Search over a number that becomes the reward, so that the best trial is known."""
     (tmp_path / "level.py").write_text("def level(completions, level, **_):\n    return [level] * len(completions)\n")
     part = "+reward.components.level"
@@ -38,8 +39,8 @@ def trials(project):
     ]
 
 
-def test_weak_trials_stop_at_a_checkpoint_and_the_best_command_finds_its_run(project, by_decay):
-    said = by_decay("1,2,3,4", "search.trials=9", "train.logging_steps=5").out
+def test_weak_trials_stop_at_a_checkpoint_and_the_best_command_finds_its_run(project, by_level):
+    said = by_level("1,2,3,4", "search.trials=9", "train.logging_steps=5").out
     found = trials(project)
     assert sorted(level for level, *_ in found) == [1, 2, 3, 4]
     for place, (level, state, step) in enumerate(found):  # of fewer than six, only the best goes on
@@ -52,7 +53,7 @@ def test_weak_trials_stop_at_a_checkpoint_and_the_best_command_finds_its_run(pro
     assert "+reward.components.level.args.level=4" in command
     assert "already completed" in launch(*command[1:]).out
     assert said.splitlines()[-1] in launch("status", "s").out
-    assert "Trial" not in by_decay("1,2,3,4", "search.trials=9", "train.logging_steps=5").out
+    assert "Trial" not in by_level("1,2,3,4", "search.trials=9", "train.logging_steps=5").out
     assert "is a search" in launch("resume", "s").err
 
 
@@ -85,17 +86,17 @@ def test_ctrl_c_ends_the_search_and_the_same_command_goes_on_with_more_trials(pr
 
 
 @pytest.mark.parametrize("where", ["_plan", "_publish"])
-def test_a_death_between_two_steps_of_a_round_loses_and_repeats_nothing(project, by_decay, monkeypatch, where):
+def test_a_death_between_two_steps_of_a_round_loses_and_repeats_nothing(project, by_level, monkeypatch, where):
     real = getattr(Conductor, where)
 
-    def die(*arguments):
-        real(*arguments)
+    def die(*arguments, **keywords):
+        real(*arguments, **keywords)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
         patch.setattr(Conductor, where, die)
-        by_decay("interval(0, 1)", "search.trials=2", code=130)
-    assert "2 of 2 trials" in by_decay("interval(0, 1)", "search.trials=2").out
+        by_level("interval(0, 1)", "search.trials=2", code=130)
+    assert "2 of 2 trials" in by_level("interval(0, 1)", "search.trials=2").out
     assert [status["starts"] for status in project.statuses()] == [1, 1]
 
 
@@ -105,17 +106,18 @@ def test_a_search_whose_first_trials_all_fail_spends_no_more(project, reward_fil
     assert "failed. 3 of 9 trials: 3 unfinished" in said
 
 
-def test_values_that_the_plan_refuses_are_drawn_again(project):
-    lengths = "rollout.min_completion_length=1,6", "rollout.max_completion_length=5,4,8"
-    result = project.launch("-m", "hardware=local", *lengths, "search.trials=2", code=2)
-    assert "rollout.min_completion_length is over" in result.err
-    assert not project.statuses()
+def test_a_draw_that_the_plan_refuses_costs_no_run_and_ends_nothing(project):
+    values = "train.eval_steps=1,1.5,2"  # its extremes are valid
+    said = project.launch("-m", "hardware=local", values, "search.trials=3", "train.max_steps=1").out
+    assert "is refused: train.eval_steps=1.5 is not an interval" in said
+    assert "completed. 2 of 3 trials" in said
+    assert len(project.statuses()) == 2
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "random", "qmc", "gp"])
-def test_each_sampler_draws_new_values_within_bounds_after_every_restart(project, by_decay, monkeypatch, sampler):
+def test_each_sampler_draws_new_values_within_bounds_after_every_restart(project, by_level, monkeypatch, sampler):
     monkeypatch.setattr(Conductor, "advance", lambda _: False)
-    by_decay("tag(log, interval(0.001, 10))", "search.trials=6", f"search.sampler={sampler}", code=1)
+    by_level("tag(log, interval(0.001, 10))", "search.trials=6", f"search.sampler={sampler}", code=1)
     [search] = searches_in(Store("runs"))
     [dimension], drawn = Space(Composer(), search.record.words).dimensions, []
     for number in range(6):
@@ -167,9 +169,27 @@ def test_an_experiment_may_hold_the_search_settings(project, tmp_path):
         (["-m", "search.trials=3", "model.lora.r=interval(4, 8)"], "int(interval"),
         (["-m", "search.trials=3", RATES, "search.objective=eval_rewrd"], "Did you mean eval_reward?"),
         (["-m", "search.trials=3", RATES, "search.min_steps=5m"], "search.min_steps=5m must be steps"),
+        (["-m", "search.trials=3", "train.max_steps=range(1, 99999)"], "over 10,000 values"),
+        (["-m", "search.trials=3", RATES, "search.objective=eval_reward/kind=a"], "which is not logged"),
         (["-m", "search.trials=3", RATES, "--fresh"], "another runs_dir"),
     ],
 )
 def test_mistakes_are_refused_before_anything_starts(project, words, message):
     assert message in project.launch("hardware=local", *words, code=2).err
     assert not project.statuses()
+
+
+def test_a_sampler_that_repeats_itself_still_gives_every_trial_new_values(project, by_level, monkeypatch):
+    monkeypatch.setattr(Study, "sampler", lambda _, number, at_random: RandomSampler(number if at_random else 0))
+    assert "completed. 3 of 3 trials" in by_level("range(20)", "search.trials=3", "train.max_steps=1").out
+
+
+def test_a_second_search_neither_trains_nor_revives_what_the_first_has_judged(project, by_level):
+    first = by_level("1,2,3", "search.trials=3").out
+    before = project.statuses()
+    [search] = searches_in(Store("runs"))
+    search.journal.write_bytes(search.journal.read_bytes() + b'{"op_code":')  # as a full disk leaves it
+    assert by_level("1,2,3", "search.trials=3", "search.sampler=random").out.endswith(first.splitlines()[-1] + "\n")
+    assert project.statuses() == before
+    Study(search).optuna.ask()
+    assert len(Study(search).trials) == 4

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from rewards.config import Component, ExpertCacheConfig, RewardConfig
 from rewards.experts.reward import CacheReward, hit_rates
 from rewards.experts.routing import Routing
+from rewards.means import summarize
 from rewards.repetition import RepetitionPenalty
 from rewards.rubric import Answer, Rubric
-from rewards.summary import summarize
 
 
 def naive_hits(tokens, counted, size):

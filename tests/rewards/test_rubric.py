@@ -1,8 +1,8 @@
 import pytest
 
 from rewards.config import Component, RewardConfig
+from rewards.means import summarize
 from rewards.rubric import Answer, Rubric
-from rewards.summary import summarize
 from rewards.support.errors import InputError
 
 FUNCTIONS = """

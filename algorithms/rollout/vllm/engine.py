@@ -1,7 +1,7 @@
 """What both ways of running vLLM share: from our requests to its sampling options, and from its tokens to ours."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
@@ -12,7 +12,6 @@ from algorithms.models.player import Player
 from algorithms.rollout.referee import Draft, Referee
 from algorithms.rollout.samples import Completion
 from algorithms.rollout.sampling import Request
-from algorithms.signals.recording import Tap
 from algorithms.training.ranks import Ranks
 
 
@@ -38,7 +37,6 @@ class VllmEngine:
     backend: Backend
     referee: Referee
     on_token: Callable[[], None]
-    taps: dict[str, Tap] = field(default_factory=dict)  # none can listen here, so the collector replays for them
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         drafts = [self.referee.begin(request) for request in requests]

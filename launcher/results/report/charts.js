@@ -43,7 +43,7 @@ function drawCurves(target, metric, runs, { smoothing, logScale }) {
       mode: sparse || values.length === 1 ? "lines+markers" : "lines",
       line: { color, width: color === GREY ? 1 : 2 },
       marker: { size: color === GREY ? 3 : 6 },
-      hovertemplate: `${literal(run.label)}<br>step %{x}: %{y:.4g}<extra></extra>`,
+      hovertemplate: `${literal(`${run.label} ${run.values}`)}<br>step %{x}: %{y:.4g}<extra></extra>`,
     };
     if (logged.length > FEW) return [line];
     const [low, high] = ["low", "high"].map((end) => run.curves[`${metric}/ci_${end}`]);

@@ -51,6 +51,7 @@ function showRanking(onChange) {
     element("tr", {}, element("th", {}), ...cells("th", header)),
     ...rows.map((row, place) => element("tr", {}, element("td", {}, boxes[place], swatch({ row: place })), ...cells("td", row))),
   );
+  byId("plot-all").textContent = `all ${rows.length}`;
   byId("choose").hidden = rows.length <= FEW;
   for (const [id, most] of [["plot-all", Infinity], ["plot-best", FEW], ["plot-none", 0]]) {
     byId(id).onclick = () => {
@@ -87,7 +88,13 @@ function showCurves() {
     const options = { smoothing: Number(byId("smoothing").value), logScale: byId("log-scale").checked };
     const shown = chosen();
     const named = [...Map.groupBy(shown, (run) => run.row).values()].filter(([run]) => colourOf(run) !== GREY);
-    const entry = ([run, ...seeds]) => element("span", {}, swatch(run), seeds.length ? report.table[run.row + 1][1] : run.label);
+    const entry = ([run, ...seeds]) => element(
+      "span",
+      {},
+      swatch(run),
+      seeds.length ? report.table[run.row + 1][1] : run.label,
+      element("span", { className: "note" }, ` ${(run.values ?? "").replace(seeds.length ? /\bseed=\d+ ?/ : "", "")}`),
+    );
     const others = shown.length - named.flat().length;
     byId("legend").replaceChildren(...(runs.length > 1 ? named.map(entry) : []), others ? entry([{ label: count(others, "other") }]) : "");
     byId("smoothing-value").value = options.smoothing.toFixed(2);
@@ -183,6 +190,8 @@ function showCompletions() {
 for (const namesakes of Map.groupBy(runs, (run) => run.name).values()) {
   for (const run of namesakes) {
     run.label = namesakes.length > 1 ? `${run.name} ${run.id ?? ""}` : run.name;
+    const values = Object.entries(run.settings).map(([key, value]) => `${key.split(".").at(-1)}=${value}`).join(" ");
+    run.values = values.length <= 48 ? values : "";
     run.seconds = sum(Object.values(run.phases));
   }
 }

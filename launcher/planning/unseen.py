@@ -1,0 +1,36 @@
+"""The rows on which a run may be evaluated: none that it trained on."""
+
+import copy
+
+from algorithms.data.cache import Prepared, cached
+from algorithms.data.stored import Splits, Writer
+from algorithms.data.task import Findings
+from launcher.config.schema import RunConfig
+from launcher.runs.run import Run
+from rewards.support.errors import InputError
+
+
+def as_unseen_by(run: Run, config: RunConfig, data: Prepared) -> Prepared:
+    """For evaluating a run on a share of its own dataset. The share is drawn anew, and the file may have grown."""
+    file, dataset = run.shared / run.record.examples, config.dataset
+    if not file.exists():
+        return data
+    trained, held_out, corpora = Splits.read(file).train, data.splits.held_out, data.splits.corpora
+    if config.reward.reconstruction.similarity == "tfidf" and "tfidf" not in corpora:
+        corpora = corpora | {"tfidf": [e.columns["document"] for e in trained if "document" in e.columns]}
+    repeats: set[str] = set()
+    if dataset.path == run.config().dataset.path and not (dataset.eval_path or dataset.eval_split):
+        repeats = {example.source for example in held_out}.intersection(example.source for example in trained)
+
+    def write(writer: Writer, findings: Findings) -> str:
+        findings.dropped, findings.flagged = copy.deepcopy((data.findings.dropped, data.findings.flagged))
+        for example in held_out:
+            if example.source in repeats:
+                findings.dropped[f"run {run.id} trained on the same"].append(example.source)
+            else:
+                writer.add("held_out", example)
+        if not writer.finish(corpora).lengths:
+            raise InputError(f"Run {run.id} trained on all of these rows. Name others, with dataset.path=FILE.")
+        return data.fingerprint
+
+    return cached(None, write)
