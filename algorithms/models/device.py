@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -55,10 +56,10 @@ def tokens_between_looks(device: torch.device) -> int:
 def use_fastest_products(model: nn.Module) -> None:
     """torch multiplies float32 matrices with Intel's MKL, which runs at half speed on AMD's CPUs. oneDNN does not."""
     cpu = Path("/proc/cpuinfo")
-    if not (torch.backends.mkldnn.is_available() and cpu.exists() and "AuthenticAMD" in cpu.read_text()):
+    if not (_has_onednn() and cpu.exists() and "AuthenticAMD" in cpu.read_text()):
         return
     for layer in model.modules():
-        # Adapters are too thin to repay the two changes of layout.
+        # Adapters are too thin to gain.
         if (
             type(layer) is nn.Linear
             and layer.weight.is_cpu
@@ -71,16 +72,43 @@ def use_fastest_products(model: nn.Module) -> None:
 def _onednn_linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     if not inputs.numel():  # an expert without tokens
         return nn.functional.linear(inputs, layer.weight, layer.bias)
-    rows = inputs.reshape(-1, inputs.size(-1)).to_mkldnn()
-    return nn.functional.linear(rows, layer.weight, layer.bias).to_dense().view(*inputs.shape[:-1], -1)
+    rows: Tensor = _OneDnnProduct.apply(inputs.reshape(-1, inputs.size(-1)), layer.weight, layer.bias)
+    return rows.view(*inputs.shape[:-1], -1)
+
+
+class _OneDnnProduct(torch.autograd.Function):
+    """torch's own way to oneDNN keeps copies of every input and output for the backward pass, doubling activations."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(rows if weight.requires_grad else None, weight)
+        return _onednn(rows, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), (for_rows, for_weight, for_bias) = context.saved_tensors, context.needs_input_grad
+        return (
+            _onednn(gradient, weight.T) if for_rows else None,
+            _onednn(gradient.T, rows.contiguous().T) if for_weight else None,
+            gradient.sum(0) if for_bias else None,
+        )
+
+
+def _onednn(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return product
+
+
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def product_for_decoding(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
     """With few rows, a CPU spends much of a product on rearranging the weight. oneDNN can do that once."""
-    if not (weight.is_cpu and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+    if not (weight.is_cpu and _has_onednn()):
         return lambda inputs: nn.functional.linear(inputs, weight, bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), rows)
-    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+    return lambda inputs: _onednn(inputs, packed, bias)
 
 
 def memory_metrics(device: torch.device) -> dict[str, float]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from algorithms.config.model import LoraConfig
-from algorithms.models.device import use_fastest_products
+from algorithms.models.device import _onednn_linear, use_fastest_products
 from algorithms.models.loading import add_adapters, recompute_layers_in_backward
 from algorithms.models.policy import Pair, Policy
 from algorithms.models.probe import choose_attention
@@ -126,3 +126,17 @@ def test_no_logits_are_kept_and_checkpointing_keeps_less():
     recompute_layers_in_backward(policy.model)
     assert [shape for shape in without if 997 in shape] == [(997, 32)]  # the head's own weight
     assert len(kept_for_backward(policy)) < len(without) / 4
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("trained", [True, False])
+def test_onednn_gives_torchs_gradients_and_keeps_no_input_of_a_frozen_layer(trained):
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Linear(24, 40).requires_grad_(trained), torch.randn(2, 5, 24, requires_grad=True)
+    wanted, kept = [inputs, *layer.parameters()][: 1 + 2 * trained], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
+        found = _onednn_linear(layer, inputs)
+    assert sum(kept) == layer.weight.numel() + trained * inputs.numel()
+    for loss in (torch.sum, torch.norm):
+        ours = torch.autograd.grad(loss(found), wanted, retain_graph=True)
+        torch.testing.assert_close(ours, torch.autograd.grad(loss(layer(inputs)), wanted))
