@@ -121,6 +121,11 @@ def main(argv: list[str] | None = None) -> NoReturn:
     except (InputError, RunError) as error:
         warn(f"error: {error}")
         code = 2 if isinstance(error, InputError) else 1
+    except RuntimeError as error:
+        if "home directory" not in str(error):
+            raise
+        warn("error: A path starts with ~ and the name of no known user. Check it, or write it in full.")
+        code = 2
     except KeyboardInterrupt:
         warn("Interrupted. Jobs that were submitted go on.")
         code = 130

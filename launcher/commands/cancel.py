@@ -16,9 +16,10 @@ from rewards.support.errors import RunError
 
 def main(args: Namespace) -> int:
     store, names, _ = split_words(args)
-    for search in searches_in(store, names) if names else ():  # first, or it would start more runs
+    searches = searches_in(store, names) if names else []
+    for search in searches:  # first, or it would start more runs
         _cancel_search(search)
-    runs = required_runs(store, names)
+    runs = store.find_all(names, several=True) if len(names) == 1 and searches else required_runs(store, names)
     for folder in dict.fromkeys(run.folder.parent for run in runs):
         with Store(folder).lock():
             _cancel([Run(run.folder) for run in runs if run.folder.parent == folder])

@@ -35,7 +35,7 @@ def complete() -> None:
 
     def completer(prefix: str, **_: Any) -> list[str]:
         found: list[str] = []
-        with contextlib.suppress(InputError, OSError):
+        with contextlib.suppress(InputError, OSError, RuntimeError):
             found += _words(command, before, prefix)
         return found
 

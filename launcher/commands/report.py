@@ -16,5 +16,5 @@ def main(args: Namespace) -> int:
     results = load_results(store, words)
     write_text(output, render(rank(results, args.by)))
     count = f"{len(results):,} run{'s' * (len(results) > 1)}"
-    say(f"Wrote {output}: {count}, {output.stat().st_size / 1e6:.1f} MB. It opens offline, in any browser.")
+    say(f"Wrote {output}: {count}, {output.stat().st_size / 1e6:.1f} MB. It opens offline.")
     return 0

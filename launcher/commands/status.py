@@ -6,19 +6,20 @@ import sys
 import time
 from argparse import Namespace
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from algorithms.run_folder import TRAINER_STATE
 from launcher.commands.selection import split_words
 from launcher.execution.following import count_states
-from launcher.results.loading import Result, result_of
-from launcher.results.tables import explained
 from launcher.runs.run import Run
 from launcher.runs.status import Status, statuses
 from launcher.runs.store import Store
 from launcher.search.record import searches_in
 from launcher.terminal import as_overrides, duration, say, table, warn
 from rewards.support.errors import InputError
+
+if TYPE_CHECKING:
+    from launcher.results.loading import Result
 
 WATCH_SECONDS = 5
 HEADER = ["ID", "NAME", "STATE", "STEP", "REWARD", "CUT OFF", "ETA", "STARTS", "JOB", "SWEPT", "DIAGNOSIS", "DETAIL"]
@@ -43,10 +44,11 @@ def main(args: Namespace) -> int:
         say(table([HEADER, *rows]) if found else f"No runs in {store.folder}.")
         if len(found) > 1:
             say(count_states(found))
-        for block in explained(list(results.values())) if len(found) <= MAX_EXPLAINED else ():
-            say(f"\n{block}")
+        for result in results.values():
+            if result.findings and len(found) <= MAX_EXPLAINED:
+                say(f"\n{result.explanation}")
         if len(results) < sum(status.progress.step > 0 for status in found):
-            say("Only the newest logs are diagnosed here. launch compare reads them all.")
+            say("Some runs are not diagnosed here. launch compare reads them all.")
         searches = {search: search.state() for search in searches_in(store, names)}
         for search, state in searches.items():
             say(f"\n{search.describe(state)}")
@@ -67,19 +69,21 @@ def _look(store: Store, names: list[str]) -> list[Status]:
     return statuses([run for _, run in sorted(readable, key=lambda pair: pair[0])])
 
 
-def _diagnosable(found: list[Status]) -> dict[Run, Result]:
+def _diagnosable(found: list[Status]) -> dict[Run, "Result"]:
     """Running ones first and then the newest, for as long as status stays quick."""
     results: dict[Run, Result] = {}
     room = DIAGNOSED_BYTES
     for status in sorted(found, key=lambda status: (status.busy, status.run.record.created), reverse=True):
-        if status.progress.step and room > 0:
+        if status.progress.step and len(results) < MAX_DIAGNOSED:
+            from launcher.results.loading import result_of  # NumPy: only once there is a log to read
+
             with contextlib.suppress(InputError, OSError):  # launch compare says what is wrong with it
-                room -= max((status.run.folder / TRAINER_STATE).stat().st_size, DIAGNOSED_BYTES // MAX_DIAGNOSED)
-                results[status.run] = result_of(status)
+                if (size := (status.run.folder / TRAINER_STATE).stat().st_size) <= room:
+                    results[status.run], room = result_of(status), room - size
     return {status.run: results[status.run] for status in found if status.run in results}
 
 
-def _as_json(status: Status, result: Result | None) -> dict[str, Any]:
+def _as_json(status: Status, result: "Result | None") -> dict[str, Any]:
     record, progress = status.run.record, status.progress
     return {
         "id": status.run.id,
@@ -101,7 +105,7 @@ def _as_json(status: Status, result: Result | None) -> dict[str, Any]:
     }
 
 
-def _as_row(status: Status, result: Result | None) -> list[str]:
+def _as_row(status: Status, result: "Result | None") -> list[str]:
     record, progress = status.run.record, status.progress
     return [
         status.run.id,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from launcher.results.history import History
-from launcher.results.trends import figure, held_out_trend, trend
+from launcher.results.trends import collapse, figure, held_out_collapse, held_out_trend, trend
 
 MIN_STEPS = 10  # before reward may be called flat
 SHORT_RUN = 50
@@ -30,16 +30,27 @@ def diagnose(history: History, *, fixed_length: bool = False) -> list[Finding]:
     with np.errstate(all="ignore"):  # a run that diverged may log 1e308
         findings = list(_reward(history) if history.get("reward") else _loss(history))
         # A model that is mastering its task moves far, grows sure of itself, and gets every answer of a group right.
-        accuracy = max(history.level(name) or 0 for name in ("accuracy", "execution_accuracy"))
-        mastering = [f.label for f in findings] == ["reward rose"] and (history.step < SHORT_RUN or accuracy >= 0.9)
-        if not mastering:
+        mastering = [f.label for f in findings] == ["reward rose"] and (history.step < SHORT_RUN or _is_solved(history))
+        if history.get("reward") and not mastering:
             findings += [*_flat_groups(history), *_entropy(history), *_kl(history)]
         if not fixed_length:
             findings += _truncation(history)
         return [*findings, *_length(history), *_repetition(history), *_not_finite(history), *_grader(history)]
 
 
+def _is_solved(history: History) -> bool:
+    """By an accuracy, or else by a reward that stays between 0 and 1."""
+    names = [name for name in history.series if "accuracy" in name and not name.endswith(("/std", "/ci_high"))]
+    shares = [history.series[name] for name in names or ["reward"]]
+    return any(series.recent() >= 0.9 and 0 <= series.values.min() <= series.values.max() <= 1 for series in shares)
+
+
 def _reward(history: History) -> Iterator[Finding]:
+    lost = {"in training": collapse(history, "reward"), "on held-out prompts": held_out_collapse(history, "reward")}
+    if falls := [f"{found} {where}" for where, found in lost.items() if found]:
+        advice = "Try a lower train.learning_rate or a higher algo.beta. +eval.best.reward=1 keeps the best checkpoint."
+        yield Finding("reward collapsed", f"Reward climbed, and then collapsed {', and '.join(falls)}.", advice)
+        return
     training, held_out = trend(history, "reward"), held_out_trend(history, "reward")
     seen = {where: found for where, found in (("in training", training), ("on held-out prompts", held_out)) if found}
     if rises := [f"{found} {where}" for where, found in seen.items() if found.rose]:
@@ -112,7 +123,7 @@ def _kl(history: History) -> Iterator[Finding]:
     kl = history.get("kl")
     if kl is None or len(kl.values) < 4:
         return
-    early, now = float(np.median(kl.values[: len(kl.values) // 2])), kl.recent()
+    early, now = map(np.median, (kl.values[: len(kl.values) // 2], kl.values[-max(3, len(kl.values) // 10) :]))
     if now > 2 or now > max(0.5, 2 * early):
         yield Finding(
             "KL runs away",
@@ -126,7 +137,7 @@ def _truncation(history: History) -> Iterator[Finding]:
     if clipped and (recent := clipped.recent(0.25)) > 0.2:
         overall, longest = clipped.values.mean(), history.get("completions/max_length")
         yield Finding(
-            f"{overall:.0%} cut off",
+            f"{overall if overall > 0.2 else recent:.0%} cut off",
             f"About {overall:.0%} of completions are cut off at the length limit"
             + (f" of {longest.values.max():,.0f} tokens" if longest else "")
             + (f", and lately {recent:.0%}." if abs(recent - overall) > 0.1 else "."),
@@ -158,13 +169,17 @@ def _repetition(history: History) -> Iterator[Finding]:
 
 def _not_finite(history: History) -> Iterator[Finding]:
     skipped = history.get("skipped_updates")
-    steps = sorted({*history.not_finite.get("grad_norm", []), *history.not_finite.get("loss", [])})
+    steps = sorted({step for name in ("grad_norm", "loss", "kl") for step in history.not_finite.get(name, [])})
     if steps := steps or (skipped.steps[skipped.values > 0].tolist() if skipped else []):
         yield Finding(
             "non-finite gradients",
             f"Non-finite gradients (NaN or infinite) at step {steps[0]:.0f}"
             + (f" and {len(steps) - 1:,} more logged steps." if steps[1:] else "."),
             "If it recurs, try a lower train.learning_rate or model.dtype=float32.",
+        )
+    elif steps := history.not_finite.get("eval_loss", []):
+        yield Finding(
+            "non-finite loss", f"Held-out loss was not finite at step {steps[0]}.", "Try model.dtype=float32."
         )
 
 

@@ -64,7 +64,11 @@ class History:
     def level(self, name: str) -> float | None:
         """Where a metric ended. One training step is a noisy sample, so those are averaged over the last tenth."""
         series = self.get(name)
-        return None if series is None else series.last if name.startswith("eval_") else series.recent()
+        if series is None or max(self.not_finite.get(self.renamed.get(name, name), [0])) > series.steps[-1]:
+            return None  # it has diverged since
+        if name == "eval_objective":  # eval.best keeps that checkpoint, and step 0 is no candidate
+            return float(max(series.values[series.steps > 0], default=series.last))
+        return series.last if name.startswith("eval_") else series.recent()
 
 
 def read_history(file: Path) -> History:
@@ -86,10 +90,9 @@ def read_history(file: Path) -> History:
         history.step = max(history.step, int(steps.max()))
         for name, values in columns.items():
             finite = np.isfinite(values)
-            if broken := [
-                int(steps[at]) for at in np.flatnonzero(~finite) if type(entries[numbers[at]][name]) is float
-            ]:
-                history.not_finite[name] = sorted(history.not_finite.get(name, []) + broken)
+            if broken := [int(steps[at]) for at in np.flatnonzero(~finite) if _says_nan(entries[numbers[at]][name])]:
+                today = _todays_name(name)
+                history.not_finite[today] = sorted(history.not_finite.get(today, []) + broken)
             if finite.any():
                 piece = (positions, steps, values)
                 pieces[name].append(piece if finite.all() else tuple(column[finite] for column in piece))
@@ -124,9 +127,19 @@ def _matrix(entries: list[dict[str, Any]]) -> Numbers:
     try:
         return np.array(rows, dtype=float)
     except (ValueError, TypeError, OverflowError):
-        return np.array(
-            [[v if isinstance(v, int | float) and abs(v) < 1e308 else np.nan for v in r] for r in rows], float
-        )
+        return np.array([[_number(value) for value in row] for row in rows])
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except (ValueError, TypeError, OverflowError):
+        return math.nan
+
+
+def _says_nan(value: Any) -> bool:
+    """Of a value that gave no finite number: whether it is one that is not finite, rather than a note or null."""
+    return isinstance(value, float) or value in ("NaN", "nan", "Infinity", "inf")
 
 
 def _in_order(parts: list[tuple[Any, ...]]) -> Series:

@@ -16,7 +16,7 @@ from launcher.results.history import History, read_history
 from launcher.runs.run import RECORD, Run
 from launcher.runs.status import Status, statuses
 from launcher.runs.store import Store
-from launcher.terminal import warn
+from launcher.terminal import paragraph, warn
 from rewards.support.errors import InputError
 
 MAX_DEPTH = 3
@@ -38,6 +38,11 @@ class Result:
         fixed = bool(rollout and rollout.min_completion_length == rollout.max_completion_length)
         return diagnose(self.history, fixed_length=fixed)
 
+    @property
+    def explanation(self) -> str:
+        title = self.name + (f" ({self.status.run.id})" if self.status else "")
+        return "\n".join([title, *(paragraph(str(one), "  ! " if one.advice else "  + ") for one in self.findings)])
+
 
 def load_results(store: Store, words: Sequence[str]) -> list[Result]:
     """Without words, all the store's runs. What was named must be readable; a folder's damaged members are left out."""
@@ -50,7 +55,7 @@ def load_results(store: Store, words: Sequence[str]) -> list[Result]:
             if isinstance(history, InputError):
                 raise history
             results.append(Result(name, file, history))
-            if file.name == TRAINER_STATE and (file.parent / RECORD).exists():
+            if file.name == TRAINER_STATE and Run(file.parent).config_file.exists() and (file.parent / RECORD).exists():
                 results[-1].config = Run(file.parent).config()
         except InputError as error:
             if file in named:

@@ -2,9 +2,9 @@
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from launcher.config.objective import DEFAULTS, Objective
@@ -19,7 +19,7 @@ from rewards.support.files import digest
 
 @dataclass
 class Row:
-    members: list[Result]
+    members: list[Result]  # the best first
     settings: dict[str, Any]  # those that differ between rows
     score: float | None
     reach: float | None  # half of the 95% interval over seeds
@@ -43,11 +43,17 @@ class Ranking:
     @property
     def caption(self) -> str:
         """How to read the scores."""
-        kinds = {name.startswith("eval_") for name in self.objective.metrics}
+        kinds = {name.startswith("eval_") for name in self.objective.metrics if name != "eval_objective"}
+        configs = [result.config for result in self.scores if result.config and self.scores[result] is not None]
+        tasks = {(config.dataset._target_, config.dataset.path, *config.reward.all_components()) for config in configs}
         parts = [f"Ranked by {self.objective.text}, {'highest' if self.objective.sign > 0 else 'lowest'} first."]
+        parts += ["eval_objective is of the best evaluation."] * ("eval_objective" in self.objective.metrics)
         parts += ["Held-out metrics are of the last evaluation."] * (True in kinds)
         parts += ["Training metrics are means over the last tenth of the log."] * (False in kinds)
-        parts += ["± is the 95% interval over seeds."] * any(row.reach is not None for row in self.rows)
+        parts += ["± is the 95% interval over seeds, whose best run is named."] * any(
+            row.reach is not None for row in self.rows
+        )
+        parts += ["These runs differ in their data or reward, so their scores may not compare."] * (len(tasks) > 1)
         return " ".join(parts)
 
 
@@ -59,6 +65,7 @@ def rank(results: Sequence[Result], by: str | None) -> Ranking:
     settings = differing_settings(results)
     rows = []
     for members in _seeds_together(results, scores):
+        members.sort(key=lambda member: -objective.sign * (scores[member] or 0))
         values = [score for member in members if (score := scores[member]) is not None]
         shown = dict(settings.get(members[0], {}))
         if len(members) > 1:
@@ -75,7 +82,7 @@ def _default_objective(results: Sequence[Result]) -> str:
         for search in searches_in(Store(runs[0].folder.parent)):
             if all(run.record.sweep == search.record.name for run in runs):
                 return search.record.objective
-    logged = [result.history.names for result in results if result.history.series]
+    logged = [result.history.names for result in [r for r in results if r.history.step] or results]
     usable = [name for name in DEFAULTS if any(name in names for names in logged)]
     usable = [name for name in usable if "loss" not in name] or usable  # an RL run's loss says nothing
     counts = {name: sum(name in names for names in logged) for name in usable}
@@ -84,22 +91,19 @@ def _default_objective(results: Sequence[Result]) -> str:
 
 def _seeds_together(results: Sequence[Result], scores: dict[Result, float | None]) -> list[list[Result]]:
     """Only at one step: a mean over runs of different lengths would describe none of them."""
-    alike: dict[object, list[Result]] = defaultdict(list)
-    for result in results:
+    groups: dict[object, list[Result]] = defaultdict(list)
+    repeats: Counter[object] = Counter()
+    for result in sorted(results, key=lambda result: result.status.run.record.created if result.status else ""):
         key: object = result
-        if result.config and result.status and scores[result] is not None:
-            record = result.status.run.record
-            settings = {name: value for name, value in flatten(to_plain(result.config)).items() if name != "seed"}
-            deciding = {
-                name: value for name, value in settings.items() if not is_operational(name) or name in record.swept
-            }
-            key = digest([deciding, result.history.step])
-        alike[key].append(result)
-    groups = []
-    for members in alike.values():  # a seed that was run again, with --fresh or other data, is no further sample
-        seeds = {member.config and member.config.seed for member in members}
-        groups += [members] if len(seeds) == len(members) else [[member] for member in members]
-    return groups
+        if result.config and result.status and result.status.run.attempt and scores[result] is not None:
+            record, code = result.status.run.record, result.status.run.attempt.user_code
+            settings = flatten(to_plain(replace(result.config, seed=0))).items()
+            deciding = {name: value for name, value in settings if not is_operational(name) or name in record.swept}
+            alike = digest([deciding, record.examples, code, record.model.commit, result.history.step])
+            repeats[alike, result.config.seed] += 1  # a seed that was run again, with --fresh, is no further sample
+            key = alike, repeats[alike, result.config.seed]
+        groups[key].append(result)
+    return list(groups.values())
 
 
 def _reach(values: list[float]) -> float | None:

@@ -4,13 +4,11 @@ import csv
 import io
 import math
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from launcher.results.cost import cost_of
 from launcher.results.differences import as_text
-from launcher.results.loading import Result
 from launcher.results.ranking import Ranking, Row
 from launcher.terminal import paragraph, printable, table
 
@@ -30,7 +28,7 @@ def as_rows(ranking: Ranking) -> list[list[str]]:
             [
                 "-" if row.score is None else str(place),
                 f"{first.name} ({more + 1} seeds)" if more else first.name,
-                statuses[0].run.id if statuses and not more else "",
+                statuses[0].run.id if statuses else "",
                 ", ".join(dict.fromkeys(status.state for status in statuses)),
                 str(first.history.step),
                 _number(row.score) + ("" if row.reach is None else f" ± {row.reach:.2g}"),
@@ -46,24 +44,10 @@ def as_words(ranking: Ranking) -> str:
     members = [member for row in ranking.rows for member in row.members]
     blocks = [table(as_rows(ranking)), paragraph(ranking.caption)]
     if len(members) <= MAX_EXPLAINED:
-        blocks += explained(members)
+        blocks += [member.explanation for member in members if member.findings]
     elif any(finding.advice for member in members for finding in member.findings):
         blocks.append("For the evidence and what to try, compare fewer runs, or use launch report.")
     return "\n\n".join(blocks)
-
-
-def explained(results: Sequence[Result]) -> list[str]:
-    """A block of text for each that has findings."""
-    return [
-        "\n".join(
-            [
-                result.name + (f" ({result.status.run.id})" if result.status else ""),
-                *(paragraph(str(finding), "  ! " if finding.advice else "  + ") for finding in result.findings),
-            ]
-        )
-        for result in results
-        if result.findings
-    ]
 
 
 def as_records(ranking: Ranking) -> list[dict[str, Any]]:

@@ -47,9 +47,7 @@ def trend(history: History, name: str) -> Trend | None:
     if series is None or len(series.values) < MIN_ENTRIES:
         return None
     blocks = block_means(series.values, BLOCKS)
-    # The spread of one block, from the steps between neighbours, to which a steady rise adds next to nothing.
-    spread = math.hypot(*np.diff(blocks)) / math.sqrt(2 * (len(blocks) - 1))
-    end = blocks[-max(2, len(blocks) // 4) :]
+    spread, end = _spread(blocks), blocks[-max(2, len(blocks) // 4) :]
 
     def since(start: Numbers) -> Trend:
         noise = STANDARD_ERRORS * spread * math.sqrt(1 / len(start) + 1 / len(end))
@@ -60,10 +58,45 @@ def trend(history: History, name: str) -> Trend | None:
     return slow if (slow.rose or slow.fell) and not (quick.rose or quick.fell) else quick
 
 
-def held_out_trend(history: History, name: str) -> Trend | None:
-    """The last evaluation against the first, by their confidence intervals."""
-    mean, low, high = (history.get(f"eval_{name}{part}") for part in ("", "/ci_low", "/ci_high"))
-    if not (mean and low and high) or len(mean.values) < 2:
+def _spread(blocks: Numbers) -> float:
+    """Of one block, from the steps between neighbours, to which a steady rise adds next to nothing."""
+    return math.hypot(*np.diff(blocks)) / math.sqrt(2 * (len(blocks) - 1))
+
+
+def collapse(history: History, name: str) -> Trend | None:
+    """From its best tenth to its last, if it rose and then lost over half of that."""
+    series = history.get(name)
+    if series is None or len(series.values) < MIN_ENTRIES:
         return None
-    widths = high.values[0] - low.values[0], high.last - low.last
-    return Trend(float(mean.values[0]), mean.last, max(math.hypot(*widths) / 2, 1e-12))
+    blocks = block_means(series.values, BLOCKS)
+    width = max(2, len(blocks) // 10)
+    tenths = np.convolve(blocks, np.ones(width) / width, "valid")
+    # One more standard error than elsewhere, since the best of many tenths is lucky too.
+    noise = (STANDARD_ERRORS + 1) * _spread(blocks) * math.sqrt(2 / width)
+    return _given_back(
+        *(Trend(float(a), float(b), noise) for a, b in ((tenths[0], tenths.max()), (tenths.max(), tenths[-1])))
+    )
+
+
+def _given_back(up: Trend | None, down: Trend | None) -> Trend | None:
+    return down if up and down and up.rose and down.fell and down.end < (up.start + up.end) / 2 else None
+
+
+def held_out_trend(history: History, name: str) -> Trend | None:
+    """The last evaluation against the first. Another trainer logs no intervals, and needs more evaluations."""
+    return _between_evaluations(history, name, 0, -1) or trend(history, f"eval_{name}")
+
+
+def held_out_collapse(history: History, name: str) -> Trend | None:
+    mean = history.get(f"eval_{name}")
+    best = int(mean.values.argmax()) if mean else 0
+    up, down = _between_evaluations(history, name, 0, best), _between_evaluations(history, name, best, -1)
+    return _given_back(up, down) if up else collapse(history, f"eval_{name}")
+
+
+def _between_evaluations(history: History, name: str, first: int, second: int) -> Trend | None:
+    mean, low, high = (history.get(f"eval_{name}{part}") for part in ("", "/ci_low", "/ci_high"))
+    if not (mean and low and high and 2 <= len(mean.values) == len(low.values) == len(high.values)):
+        return None
+    widths = (high.values[at] - low.values[at] for at in (first, second))
+    return Trend(float(mean.values[first]), float(mean.values[second]), max(math.hypot(*widths) / 2, 1e-12))

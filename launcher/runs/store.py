@@ -59,7 +59,8 @@ class Store:
         for folder in (self.folder / word, Path(word).expanduser()):
             if word and (folder / RECORD).is_file():
                 return [Run(folder.resolve())]
-        if members := [Run(self.folder / id) for id in self._sweep(word) if (self.folder / id / RECORD).exists()]:
+        members = [Run(self.folder / id) for id in self._sweep(word) if (self.folder / id / RECORD).exists()]
+        if members or (several and self._sweep_file(word).exists() and not self._sweep(word)):  # a search, at its start
             return members
         found = self.matching(word)
         if len(found) > 1 and not several:

@@ -72,6 +72,7 @@ def _record(search: Search, plan: SearchPlan, config_dir: str | None, new_code: 
             for file, copy in (pair for corner in plan.corners for pair in corner.user_code.items()):
                 record.user_code[str(file)] = f"{copy.store(store.shared)}/{file.name}"
         search.save_record(record)
+        store.add_to_sweep(record.name, [])
 
 
 def _hand_over(conductor: Conductor, plan: SearchPlan) -> None:

@@ -48,7 +48,7 @@ def test_seeds_share_a_row_with_students_interval():
     best = launch("compare", "sweep", "--json").json[0]
     assert (best["mean"], best["ci_low"], best["ci_high"]) == pytest.approx((statistics.fmean(scores), low, high))
     header, first, second, gap, *_ = launch("compare").out.splitlines()
-    assert header.split() == ["#", "RUN", "STATE", "STEP", "eval_reward", "train.learning_rate", "DIAGNOSIS"]
+    assert header.split() == ["#", "RUN", "ID", "STATE", "STEP", "eval_reward", "train.learning_rate", "DIAGNOSIS"]
     assert ("(3 seeds)" in first, "0.0001" in first, "1e-06" in second, gap) == (True, True, True, "")
 
 
@@ -76,6 +76,15 @@ def test_a_weighted_sum_averages_the_last_tenth_of_training(tmp_path):
 
     assert scores() == [("a", 2), ("b", 1.5), ("c", None)]
     assert scores("--by", "reward - 0.1*kl") == [("b", 1.5), ("a", 1), ("c", None)]
+
+
+def test_a_run_that_has_diverged_has_no_score(tmp_path):
+    write_state(tmp_path / "a/trainer_state.json", eval_loss=[0.9, 0.1, math.nan])
+    write_state(tmp_path / "b/trainer_state.json", eval_loss=[0.9, 0.6, 0.5])
+    assert [(record["name"], record["score"]) for record in launch("compare", ".", "--json").json] == [
+        ("b", 0.5),
+        ("a", None),
+    ]
 
 
 def test_a_loss_alone_ranks_lowest_first(tmp_path):
@@ -111,6 +120,7 @@ def test_objectives_are_read_as_people_write_them(text, terms):
         (["cut.json"], "cut.json is not JSON"),
         (["other.json"], "has no log_history"),
         (["gone/trainer_state.json"], "does not exist"),
+        (["~nobody-at-all/runs"], "no known user"),
         ([], "There are no runs"),
     ],
 )

@@ -35,6 +35,7 @@ def findings(tmp_path):
         } | changes
         draw = np.random.default_rng(seed)
         noisy = {name: (values * draw.normal(1, 0.15, STEPS)).tolist() for name, values in columns.items()}
+        noisy |= {"accuracy": columns["accuracy"].tolist()} if "accuracy" in columns else {}  # never over 1
         return diagnose(read_history(write_state(tmp_path / "state.json", **noisy)))
 
     return of
@@ -50,6 +51,8 @@ def once(usual, value):
         ({"reward": ramp(0.4, 0.4)}, "reward flat while KL grows"),
         ({"reward": ramp(0.4, 0.4), "kl": ramp(0, 0.001)}, "reward flat"),
         ({"reward": ramp(0.6, 0.2)}, "reward fell"),
+        ({"reward": np.where(np.arange(STEPS) < 180, ramp(0.1, 0.9), 0.05)}, "reward collapsed"),
+        ({"eval_reward": ramp(0.8, 0.2)}, "held-out reward fell"),
         ({"frac_reward_zero_std": ramp(0.9, 0.9)}, "groups without variance"),
         ({"completions/clipped_ratio": ramp(0.5, 0.5)}, "cut off"),
         ({"kl": np.geomspace(0.001, 3, STEPS)}, "KL runs away"),
@@ -78,6 +81,26 @@ def test_noise_neither_raises_alarms_nor_passes_for_learning(findings):
 def test_a_solved_task_may_have_flat_groups_and_low_entropy(findings):
     solved = {"frac_reward_zero_std": ramp(0.8, 1), "entropy": np.geomspace(1, 0.01, STEPS), "accuracy": ramp(0.8, 1)}
     assert [finding.label for finding in findings(**solved)] == ["reward rose"]
+
+
+def test_one_spike_of_kl_is_no_runaway(findings):
+    assert [finding.label for finding in findings(kl=np.where(np.arange(STEPS) == 195, 300, 0.02))] == ["reward rose"]
+
+
+def test_a_supervised_run_that_fits_its_data_gets_no_alarm_of_rl(tmp_path):
+    falling = np.geomspace(2, 0.05, 100).tolist()
+    history = read_history(write_state(tmp_path / "state.json", loss=falling, entropy=falling))
+    assert [finding.label for finding in diagnose(history)] == ["loss fell"]
+
+
+def test_held_out_reward_collapses_only_beyond_its_intervals(tmp_path):
+    def labels(reach):
+        means = [0.1, 0.8, 0.3]
+        ends = {f"eval_reward/ci_{end}": [m + sign * reach for m in means] for end, sign in (("low", -1), ("high", 1))}
+        file = write_state(tmp_path / "state.json", reward=[0.5] * 3, eval_reward=means, **ends)
+        return [finding.label for finding in diagnose(read_history(file))]
+
+    assert (labels(0.05), labels(0.4)) == (["reward collapsed"], [])
 
 
 def test_a_few_steps_give_no_verdict(tmp_path):

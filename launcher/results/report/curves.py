@@ -19,7 +19,9 @@ LEADING = (
 
 def leading_metrics(histories: Sequence[History], of_objective: Sequence[str]) -> list[str]:
     logged = {name for history in histories for name in history.series}
-    return [name for name in dict.fromkeys([*of_objective, *LEADING]) if name in logged][:9]
+    renamed = {old: new for history in histories for old, new in history.renamed.items()}
+    first = [renamed.get(name, name) for name in of_objective]
+    return [name for name in dict.fromkeys([*first, *LEADING]) if name in logged][:9]
 
 
 def points_per_curve(histories: Sequence[History], leading: Sequence[str]) -> Callable[[str], int]:

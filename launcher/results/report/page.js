@@ -15,6 +15,12 @@ function element(tag, properties, ...children) {
   return made;
 }
 
+function groupBy(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) groups.set(keyOf(item), [...(groups.get(keyOf(item)) ?? []), item]);
+  return groups;
+}
+
 function swatch(run) {
   const made = element("span", { className: "swatch" });
   made.style.background = colourOf(run);
@@ -72,9 +78,9 @@ function showDiagnosis() {
     byId("diagnosis").append(...all.map((one) => element("div", { className: className(one) }, ...line(one), advice(one.advice))));
     return;
   }
-  for (const [label, alike] of Map.groupBy(all, (one) => one.label.replace(/^\d+% /, "completions "))) {
+  for (const [label, alike] of groupBy(all, (one) => one.label.replace(/^\d+% /, "completions "))) {
     const summary = element("summary", {}, `${label}: ${count(alike.length, "run")}`);
-    const byAdvice = [...Map.groupBy(alike, (one) => one.advice)];
+    const byAdvice = [...groupBy(alike, (one) => one.advice)];
     const lines = byAdvice.flatMap(([text, some]) => [advice(text), ...some.map((one) => element("p", {}, ...line(one)))]);
     byId("diagnosis").append(element("details", { className: className(alike[0]) }, summary, ...lines));
   }
@@ -87,7 +93,7 @@ function showCurves() {
   function redraw() {
     const options = { smoothing: Number(byId("smoothing").value), logScale: byId("log-scale").checked };
     const shown = chosen();
-    const named = [...Map.groupBy(shown, (run) => run.row).values()].filter(([run]) => colourOf(run) !== GREY);
+    const named = [...groupBy(shown, (run) => run.row).values()].filter(([run]) => colourOf(run) !== GREY);
     const entry = ([run, ...seeds]) => element(
       "span",
       {},
@@ -187,10 +193,10 @@ function showCompletions() {
   list(GROUPS_PER_PAGE);
 }
 
-for (const namesakes of Map.groupBy(runs, (run) => run.name).values()) {
+for (const namesakes of groupBy(runs, (run) => run.name).values()) {
   for (const run of namesakes) {
     run.label = namesakes.length > 1 ? `${run.name} ${run.id ?? ""}` : run.name;
-    const values = Object.entries(run.settings).map(([key, value]) => `${key.split(".").at(-1)}=${value}`).join(" ");
+    const values = Object.entries(run.settings).map(([key, value]) => `${key.split(".").at(-1)}=${typeof value === "string" ? value : JSON.stringify(value)}`).join(" ");
     run.values = values.length <= 48 ? values : "";
     run.seconds = sum(Object.values(run.phases));
   }
