@@ -1,6 +1,7 @@
 """A 12-trial search of the learning rate against the full grid of 12 rates over the same range.
 
-`tiny` is the tests' random Llama, rewarded for writing "a". `demo` is the demo, on SmolLM2. The grid is trained for
+`tiny` is the tests' random Llama, which learns to echo its prompt's letter: too high a rate settles on one letter for
+all prompts. `demo` is the demo, on SmolLM2. The grid is trained for
 each seed. Each search has a training seed, a sampler seed and a runs_dir of its own, so it reuses nothing.
 
     python -m benchmarks.search tiny|demo [SEEDS] [FOLDER]
@@ -15,10 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.workload import LAUNCH
-from tests.support import merged, write_task
+from tests.support import merged
 from tests.tiny import save_tiny_model
 
 TRIALS = 12
+ECHO = """
+def echo(completions, letter, **_):
+    return [min(answer[-1]["content"].count(wanted) / 4, 1) for answer, wanted in zip(completions, letter)]
+"""
 
 
 def task(name: str, folder: Path) -> tuple[list[str], float, float]:
@@ -27,8 +32,15 @@ def task(name: str, folder: Path) -> tuple[list[str], float, float]:
         return ["dataset.eval_size=16", "search.min_steps=4"], 1e-5, 1e-1
     if not (folder / "model").exists():
         save_tiny_model(folder / "model")
-    changes = ["train.max_steps=40", "train.eval_steps=100%", "eval.temperature=1", "eval.num_samples=16"]
-    return merged(write_task(folder, folder / "model"), changes), 1e-5, 1.0
+    for split, copies in (("train", 8), ("eval", 1)):
+        (folder / f"{split}.csv").write_text("prompt,letter\n" + "".join(f"{c},{c}\n" for c in "abcd") * copies)
+    (folder / "echo.py").write_text(ECHO)
+    words = (
+        f"dataset=custom model.path={folder}/model dataset.path={folder}/train.csv dataset.eval_path={folder}/eval.csv "
+        f"reward.function={folder}/echo.py:echo model.lora.r=0 algo.num_generations=16 train.prompts_per_step=4 "
+        "rollout.max_completion_length=4 train.max_steps=100 train.eval_steps=100% eval.temperature=1 eval.num_samples=32"
+    )
+    return words.split(), 1e-5, 1.0
 
 
 def sweep(runs_dir: Path, *words: str) -> list[dict[str, Any]]:

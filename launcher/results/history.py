@@ -80,7 +80,9 @@ def read_history(file: Path) -> History:
     alike = defaultdict(list)
     for number, entry in enumerate(entries):
         if not isinstance(entry, dict) or type(entry.get("step")) not in (int, float) or not 0 <= entry["step"] < 1e15:
-            raise InputError(f"{file}: entry {number + 1} of log_history has no step. Repair or remove that entry.")
+            raise InputError(
+                f"{file}: entry {number + 1} of log_history has no number under step. Repair or remove that entry."
+            )
         alike[tuple(entry)].append(number)
 
     history, pieces = History(), defaultdict(list)
@@ -111,8 +113,8 @@ def _parse(file: Path) -> Any:
         raise InputError(f"{file} is over the limit of {MAX_BYTES >> 30} GB. Check that it is a trainer_state.json.")
     with contextlib.suppress(orjson.JSONDecodeError):
         return orjson.loads(file.read_bytes())
-    # Python writes NaN and Infinity, which are not JSON. And a file copied from a web page has bars around its lines.
-    text = read_text(file)
+    # Python writes NaN and Infinity, which are not JSON. And a pasted file has a fence, or bars around its lines.
+    text = read_text(file).strip().removeprefix("```json").strip("`")
     if text.lstrip().startswith("|"):
         text = "\n".join(line.strip().removeprefix("|").removesuffix("|") for line in text.split("\n"))
     try:

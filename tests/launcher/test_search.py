@@ -193,3 +193,9 @@ def test_a_second_search_neither_trains_nor_revives_what_the_first_has_judged(pr
     assert project.statuses() == before
     Study(search).optuna.ask()
     assert len(Study(search).trials) == 4
+
+
+@pytest.mark.parametrize("way", ["hardware.processes=2", "algo=trl_grpo"])
+def test_every_rank_and_stock_trl_stop_at_the_rung(project, by_level, way):
+    by_level("1,2", "search.trials=2", "search.objective=-reward", "train.max_steps=3", way)
+    assert trials(project) == [(1, "completed", 3), (2, "cancelled", 2)]
