@@ -1,5 +1,7 @@
 """The `eval` settings."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated
 
@@ -67,6 +69,14 @@ class EvalConfig:
         """By the metric that each holds for."""
         named = {"perplexity_ratio": self.max_perplexity_ratio, "repetition_rise": self.max_repetition_rise}
         return {name: limit for name, limit in named.items() if limit is not None}
+
+    def breach(self, metrics: Mapping[str, float]) -> str | None:
+        """Which limit this evaluation is past, if any."""
+        for name, limit in self.limits.items():
+            value = metrics.get(name, math.nan)  # the record leaves out what is not finite
+            if metrics and not value <= limit:
+                return f"eval_{name} is {value:.3g}, over eval.max_{name}={limit:g}"
+        return None
 
     def layer_for_bertscore(self) -> int | None:
         return self.bertscore_layer or _BERTSCORE_LAYERS.get(self.bertscore_model.rpartition("/")[2])

@@ -9,7 +9,7 @@ from typing import Any
 from algorithms.data.files.json_rows import read_json_rows
 from algorithms.data.files.tables import read_table
 from rewards.support.columns import first_of, normal
-from rewards.support.errors import InputError, describe, suggest
+from rewards.support.errors import InputError, MissingInput, describe, suggest
 from rewards.support.files import file_digest
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
@@ -97,9 +97,12 @@ class Source:
             try:
                 yield from ((f"row {number}", row) for number, row in enumerate(self._table(file), 1))
             except Exception as error:
-                fix = (
-                    "Save it again." if file else "Check the name, the split and the connection, or name a local file."
-                )
+                if not file and (isinstance(error, ConnectionError) or "LocalEntryNotFoundError" in str(error)):
+                    raise MissingInput(
+                        f"Cannot load the dataset {self.path}: it is no local file, and the Hub is out of reach. "
+                        "Check the name and the connection, or set dataset.path to a file."
+                    ) from error
+                fix = "Save it again." if file else "Check the name and the split, or set dataset.path to a file."
                 cause = describe(error.__cause__ or error)
                 raise InputError(f"Cannot load the dataset {self.path} ({self.split}): {cause}\n{fix}") from error
 

@@ -23,7 +23,7 @@ def estimate(measurements: Sequence[Measurement]) -> dict[str, float]:
         centre, reach = mean, float(stdtrit(n - 1, 0.975)) * math.sqrt(squares * n / (n - 1)) / weight
     else:
         return {"": mean}
-    return {"": mean, "/ci_low": centre - reach, "/ci_high": centre + reach}
+    return {"": mean, "/ci_low": min(centre - reach, mean), "/ci_high": max(centre + reach, mean)}
 
 
 def pass_at(k: int, passed: Sequence[bool]) -> float:

@@ -1,9 +1,7 @@
 """Notice a model that gains reward by getting worse. Both limits are relative to the starting model."""
 
-import math
 from collections.abc import Mapping
 
-from algorithms.config.evaluation import EvalConfig
 from rewards.support.errors import RunError
 
 
@@ -19,11 +17,3 @@ def drift(start: Mapping[str, float], now: Mapping[str, float]) -> dict[str, flo
     if "repetition" in start and "repetition" in now:
         found["repetition_rise"] = now["repetition"] - start["repetition"]
     return found
-
-
-def breach(config: EvalConfig, metrics: Mapping[str, float]) -> str | None:
-    for name, limit in config.limits.items():
-        value = metrics.get(name, math.nan)  # the record leaves out what is not finite
-        if metrics and not value <= limit:
-            return f"eval_{name} is {value:.3g}, over eval.max_{name}={limit:g}"
-    return None

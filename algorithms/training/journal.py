@@ -16,7 +16,6 @@ from typing import Any
 from transformers import TrainerControl, TrainerState
 
 from algorithms.config.job import Job
-from algorithms.evaluation.guard import breach
 from algorithms.rollout.samples import Sample
 from algorithms.run_folder import COMPLETIONS, EVAL_COMPLETIONS, PROGRESS, TALLY, TRAINER_STATE, Progress
 from algorithms.training.metrics import Metrics, average, flat_group_share, sample_metrics
@@ -124,7 +123,7 @@ class Journal:
     def record_evaluation(self, samples: Sequence[Sample], metrics: Metrics) -> None:
         state, weights = self.state, self.job.recipe.eval.best
         self._append(EVAL_COMPLETIONS, map(self._row, samples))
-        healthy = not breach(self.job.recipe.eval, metrics)
+        healthy = not self.job.recipe.eval.breach(metrics)
         if healthy and self.job.recipe.eval.limits:
             self.tally.healthy_step = state.global_step
         names = {name.removeprefix("eval_"): weight for name, weight in weights.items()}

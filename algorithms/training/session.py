@@ -18,7 +18,7 @@ from algorithms.data.examples import Example
 from algorithms.data.order import epoch_order, prompts_of_step
 from algorithms.data.stored import Splits
 from algorithms.evaluation.evaluator import Evaluator
-from algorithms.evaluation.guard import Degraded, breach, drift
+from algorithms.evaluation.guard import Degraded, drift
 from algorithms.helpers.loading import load_helpers
 from algorithms.models.inheritance import inherit
 from algorithms.models.player import Player
@@ -208,7 +208,7 @@ class Session:
 
     def _check_health(self) -> None:
         """Also on resuming, so that a stopped run only goes on if its limit was raised."""
-        if problem := breach(self.job.recipe.eval, self.journal.evaluation(self.step)):
+        if problem := self.job.recipe.eval.breach(self.journal.evaluation(self.step)):
             healthy = self.journal.tally.healthy_step
             kept = (
                 f"checkpoint-{healthy} is the last healthy one"

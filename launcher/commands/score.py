@@ -68,7 +68,9 @@ def _answer(example: Example, tokenizer: Callable[[], Any]) -> Answer:
     columns = dict(example.columns)
     name = next((name for name in columns if normal(name) == "completion"), None)
     if name is None:
-        raise InputError(f"{example.source} has no completion column to score. Set dataset.path to a file that has.")
+        raise InputError(
+            f"{example.source} has no completion column to score. Name it with +dataset.columns.completion=NAME."
+        )
     value = columns.pop(name)
     try:
         text = text_of(value) if isinstance(value, list) else "" if value is None else str(value)

@@ -15,6 +15,7 @@ from launcher.config.schema import value_at
 from launcher.execution import local, slurm
 from launcher.execution.dependencies import after_parents, settle_parents
 from launcher.execution.freezing import Freezer
+from launcher.execution.summary import evaluations_of
 from launcher.planning import hub
 from launcher.planning.plan import Plan
 from launcher.planning.planner import Planner
@@ -133,6 +134,10 @@ class Dispatcher:
             return "already completed, skipped", None
         if (plan.max_steps or 0) < step:
             raise InputError(f"Run {run.id} has saved step {step} already. Set train.max_steps={step} or more.")
+        if status.state == "failed" and plan.config.eval.limits:
+            latest = next((found for found in evaluations_of(run) if found["step"] == step), {})
+            if problem := plan.config.eval.breach(latest):
+                return f"not resumed, because {problem}", None
         _check_resharding(run, plan)
         verdict = f"{status.state}, {f'resuming from step {step}' if step else 'starting again'}"
         if step and run.attempt and run.attempt.sizes.engine != ready(plan).sizes.engine:

@@ -108,7 +108,7 @@ def _try(rubric: Rubric, examples: list[Example], tokenizer: Any) -> RewardCheck
     accuracies = [score.metrics.get("execution_accuracy", score.metrics.get("accuracy")) for score in scores]
     wrong = [example.source for example, accuracy in zip(chosen, accuracies, strict=True) if accuracy == 0]
     warning = f"{len(wrong)} gold answers do not match themselves: {', '.join(wrong[:5])}." if wrong else None
-    if not any(rewards):
+    if not any(rewards) and not rubric.deferred:
         warning = f"All {len(chosen)} sampled gold answers get reward 0, so a right answer earns nothing."
     return RewardCheck(
         f"{len(rewards)} gold answers score {statistics.fmean(rewards):.3f} on average",

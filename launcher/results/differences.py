@@ -34,6 +34,7 @@ def differing_settings(results: Sequence[Result]) -> dict[Result, dict[str, Any]
     shown = [
         key for key in differing if key in typed or len(set(zip(options, column(key), strict=True))) > len(set(options))
     ]
+    shown.sort(key=lambda key: (key not in swept, key not in typed))
     return {result: {key: values.get(key) for key in shown or differing} for result, values in settings.items()}
 
 

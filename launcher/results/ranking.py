@@ -16,6 +16,8 @@ from launcher.runs.store import Store
 from launcher.search.record import searches_in
 from rewards.support.files import digest
 
+MAX_SETTINGS = 8  # columns of a table
+
 
 @dataclass
 class Row:
@@ -54,6 +56,8 @@ class Ranking:
             row.reach is not None for row in self.rows
         )
         parts += ["These runs differ in their data or reward, so their scores may not compare."] * (len(tasks) > 1)
+        if (hidden := len(self.keys) - MAX_SETTINGS) > 0:
+            parts.append(f"Settings that differ but are not shown: {hidden}. launch compare --csv has all.")
         return " ".join(parts)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.results.cost import cost_of
 from launcher.results.differences import as_text
-from launcher.results.ranking import Ranking, Row
+from launcher.results.ranking import MAX_SETTINGS, Ranking, Row
 from launcher.terminal import paragraph, printable, table
 
 MAX_CELL = 48
@@ -18,7 +18,7 @@ MAX_EXPLAINED = 10
 
 def as_rows(ranking: Ranking) -> list[list[str]]:
     """With the header first."""
-    objective, keys = ranking.objective, ranking.keys
+    objective, keys = ranking.objective, ranking.keys[:MAX_SETTINGS]
     parts = objective.metrics if len(objective.metrics) > 1 else []
     rows = [["#", "RUN", "ID", "STATE", "STEP", objective.text, *parts, *keys, "DIAGNOSIS"]]
     for place, row in enumerate(ranking.rows, 1):
@@ -112,6 +112,6 @@ def _shortened(text: str) -> str:
 
 
 def _labels(row: Row) -> str:
-    counts = Counter(finding.label for member in row.members for finding in member.findings)
-    seeds = len(row.members)
+    labels, seeds = [finding.label for member in row.members for finding in member.findings], len(row.members)
+    counts = Counter(label.rpartition("% ")[2] if seeds > 1 else label for label in labels)  # shares differ by seed
     return "; ".join(label if count == seeds else f"{label} ({count} of {seeds})" for label, count in counts.items())

@@ -76,7 +76,10 @@ class Store:
     def matching(self, word: str) -> list[Run]:
         """The runs with this name, or else whose id starts so."""
         names = self._names()
-        ids = [id for id in names if names[id] == word] or [id for id in names if word and id.startswith(word)]
+        ids = [id for id in names if names[id] == word]
+        if len({id.partition("-")[0] for id in ids}) == 1:  # one run and its --fresh successors: the last counts
+            ids = [max(ids, key=lambda id: (len(id), id))]
+        ids = ids or [id for id in names if word and id.startswith(word)]
         return [Run(self.folder / id) for id in ids]
 
     def known_words(self) -> list[str]:

@@ -165,7 +165,6 @@ def test_the_warning_signal_comes_earlier_for_a_larger_checkpoint():
         ("dataset.eval_split=train", "would evaluate on the training rows"),
         ("dataset.prompt_template={promt}", "Did you mean prompt?"),
         ("dataset.path=missing.jsonl", "does not exist"),
-        ("dataset.path=some/hub-name", "Cannot load the dataset some/hub-name"),
         ("model.path=./missing", "is not a folder"),
         ("model.path=some/hub-name", "Cannot fetch model.path=some/hub-name"),
         ("model.lora.r=2 model.lora.target_modules=[q_proj,v_prj]", "the layers are down_proj"),
@@ -281,3 +280,12 @@ def test_a_key_in_a_reward_file_or_from_the_environment_is_refused(project, monk
     refused = project.launch("wandb.entity=${oc.env:JUDGE_API_KEY}", code=2)
     assert "wandb.entity holds a token" in refused.err and "plain-looking" not in refused.out + refused.err
     assert project.launch("plan", "hardware.setup=['export HF_TOKEN=$(cat ~/.token)']").code == 0
+
+
+def test_a_hub_dataset_out_of_reach_is_planned_around_and_not_launched(project, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    [plan] = project.launch("plan", "--json", "dataset.path=some/hub-name").json
+    assert "the Hub is out of reach" in plan["blockers"][0]
+    assert "set dataset.path to a file" in project.launch("dataset.path=some/hub-name", code=2).err
