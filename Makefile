@@ -21,10 +21,12 @@ bench: .venv/installed  ## Time a step against TRL's GRPOTrainer
 docs: .venv/installed  ## Rewrite docs/settings.md from the schema
 	$(BIN)/python -m launcher.config.reference > docs/settings.md
 
-# torch goes first, because DeepSpeed's set-up looks for it.
+# torch goes first, because DeepSpeed's set-up looks for it. pip would compile on one core, so compileall does it on
+# all; some packages ship files that are not for this Python, and do not compile.
 .venv/installed: pyproject.toml tested-versions.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $$(grep '^torch==' tested-versions.txt)
-	$(BIN)/pip install --quiet --constraint tested-versions.txt --editable '.[dev,quantization]'
+	$(BIN)/pip install --quiet --no-compile $$(grep '^torch==' tested-versions.txt)
+	$(BIN)/pip install --quiet --no-compile --constraint tested-versions.txt --editable '.[dev,quantization]'
+	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	touch $@
