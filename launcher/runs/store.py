@@ -29,8 +29,8 @@ class Store:
         """For each identity, how many runs it has had. --fresh adds ID-2, ID-3 and so on, and the last one counts."""
         highest: dict[str, int] = {}
         for folder in self.folder.iterdir():
-            if found := re.fullmatch(r"([0-9a-f]+)(?:-(\d+))?", folder.name):
-                highest[found[1]] = max(highest.get(found[1], 0), int(found[2] or 1))
+            base_id, generation = _split_generation(folder.name)
+            highest[base_id] = max(highest.get(base_id, 0), generation)
         return highest
 
     def create(self, record: Record, config: RunConfig) -> Run:
@@ -77,8 +77,8 @@ class Store:
         """The runs with this name, or else whose id starts so."""
         names = self._names()
         ids = [id for id in names if names[id] == word]
-        if len({id.partition("-")[0] for id in ids}) == 1:  # one run and its --fresh successors: the last counts
-            ids = [max(ids, key=lambda id: (len(id), id))]
+        if len({_split_generation(id)[0] for id in ids}) == 1:  # one run and its --fresh successors: the last counts
+            ids = [max(ids, key=_split_generation)]
         ids = ids or [id for id in names if word and id.startswith(word)]
         return [Run(self.folder / id) for id in ids]
 
@@ -96,3 +96,8 @@ class Store:
 
 def with_generation(base_id: str, generation: int) -> str:
     return base_id if generation == 1 else f"{base_id}-{generation}"
+
+
+def _split_generation(id: str) -> tuple[str, int]:
+    found = re.fullmatch(r"([0-9a-f]+)-(\d+)", id)
+    return (found[1], int(found[2])) if found else (id, 1)
