@@ -197,6 +197,12 @@ def test_the_schedule_warms_up_and_decays(train):
     assert column(run, "learning_rate") == pytest.approx([0, 0.002, 0.004, 0.003, 0.002, 0.001])
 
 
+def test_a_schedule_takes_its_own_options(train):
+    squared = ["train.lr_scheduler_type=polynomial", "+train.lr_scheduler_kwargs={power:2,lr_end:0}"]
+    run = train(*squared, "train.learning_rate=0.004", "train.max_steps=2", "train.warmup_steps=0")
+    assert column(run, "learning_rate") == pytest.approx([0.004, 0.001])
+
+
 def test_epochs_set_the_number_of_steps(train):
     assert history(train("train.max_steps=null", "train.num_train_epochs=1.5"))[-1]["step"] == math.ceil(1.5 * 7 / 3)
 

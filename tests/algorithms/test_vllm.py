@@ -128,6 +128,12 @@ def test_a_server_that_dies_while_starting_fails_the_run_at_once(train, as_serve
         train(*VLLM, "rollout.vllm.server_gpus=1")
 
 
+def test_a_server_that_never_listens_fails_the_run_at_its_deadline(train, as_server, monkeypatch):
+    monkeypatch.setattr(server, "command", lambda *_: ["sleep", "60"])
+    with pytest.raises(RunError, match=r"not up after rollout.vllm.startup_seconds=0.1"):
+        train(*VLLM, "rollout.vllm.server_gpus=1", "rollout.vllm.startup_seconds=0.1")
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
 def test_the_real_vllm_follows_the_policy(project, tmp_path, cold_ranks):
     model = save_tiny_model(tmp_path / "model", hidden_size=256, initializer_range=0.05)  # heads of 64, as it needs

@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import io
 import json
 import math
@@ -11,6 +12,7 @@ import scipy.stats
 
 from launcher.config.objective import Objective
 from launcher.results import loading
+from launcher.runs.store import Store
 from tests.made_up_runs import learning, make_runs, write_state
 from tests.support import launch
 
@@ -179,3 +181,20 @@ def test_reading_results_imports_no_torch():
         "import sys, launcher.cli as c; [c.run_command([word]) for word in sys.argv[1:]]; exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code, "status", "compare", "report"]).returncode == 0
+
+
+def test_a_table_shows_eight_settings_and_counts_the_rest():
+    keys = ["learning_rate", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon"]
+    keys = [f"train.{key}" for key in keys] + ["algo.beta", "rollout.temperature", "rollout.top_p"]
+    for value in (0.25, 0.5):
+        make_runs("runs", *(f"{key}={value}" for key in keys), log=learning)
+    said = launch("compare").out
+    assert sum(key in said.splitlines()[0] for key in keys) == 8 and "not shown: 1." in " ".join(said.split())
+
+
+def test_a_name_means_the_last_fresh_repeat():
+    [run] = make_runs("runs", "name=mine", log=learning)
+    store = Store("runs")
+    for generation in (9, 10):
+        store.create(dataclasses.replace(run.record, id=f"{run.id}-{generation}"), run.config())
+    assert [found.id for found in store.find("mine")] == [f"{run.id}-10"]

@@ -289,3 +289,19 @@ def test_a_hub_dataset_out_of_reach_is_planned_around_and_not_launched(project, 
     [plan] = project.launch("plan", "--json", "dataset.path=some/hub-name").json
     assert "the Hub is out of reach" in plan["blockers"][0]
     assert "set dataset.path to a file" in project.launch("dataset.path=some/hub-name", code=2).err
+
+
+def test_a_streamed_dataset_is_read_only_as_far_as_its_limit(project, monkeypatch):
+    import datasets
+
+    numbers = iter(range(1000))
+    rows = ({"prompt": f"a {number}"} for number in numbers)
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, streaming, **__: rows if streaming else list(rows))
+    project.launch("plan", "dataset.path=some/hub-name", "dataset.streaming=true", "dataset.limit=20")
+    assert 20 <= next(numbers) < 100
+
+
+def test_the_executor_is_the_one_named(project):
+    for executor in ("local", "slurm"):
+        [plan] = project.launch("plan", "--json", f"hardware.executor={executor}").json
+        assert bool(plan["slurm"]) == (executor == "slurm")
