@@ -3,6 +3,7 @@
 import string
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -15,6 +16,9 @@ from algorithms.data.messages import Message
 from algorithms.engines.builtin.engine import BuiltinEngine
 from algorithms.engines.engine import Sampling, complete
 from algorithms.envs.turn_text import TurnText
+from algorithms.images.marks import without_marks
+from algorithms.images.prompt_format import image_format_of
+from algorithms.images.store import BadImage, read_image_file
 from algorithms.model_input import ModelInput
 from algorithms.models.actor import Actor
 from rewards.errors import InputError
@@ -36,6 +40,16 @@ class Chat:
         self.template = recipe.eval.prompt_template or recipe.dataset.prompt_template
         self.fields = {name for _, name, _, _ in string.Formatter().parse(self.template) if name}
         self.history: list[Message] = []
+        self.attached = ""  # the marks of the images for the next message
+
+    def attach(self, file: Path) -> None:
+        """Add an image file to the user's next message."""
+        if not (image_format := image_format_of(self.actor.tokenizer)):
+            raise InputError("This run's model reads only text, so it takes no image.")
+        try:
+            self.attached += str(image_format.add(read_image_file(file)))
+        except BadImage as error:
+            raise InputError(f"The image {file} {error}") from None
 
     def answer(self, text: str, on_text: Callable[[str], None]) -> bool:
         """Answer a user's message, passing the answer to `on_text` piece by piece. Returns whether it was cut off.
@@ -43,7 +57,9 @@ class Chat:
         A conversation's first message goes into the run's prompt template, if that has one place to fill. A model
         without a chat template remembers nothing.
         """
-        history = [*(self.history or self._opening()), {"role": "user", "content": self._worded(text)}]
+        content = self.attached + self._worded(without_marks(text))
+        self.attached = ""
+        history = [*(self.history or self._opening()), {"role": "user", "content": content}]
         ids = self._prompt_ids(history)
         self.turns += 1
         seed = (self.recipe.seed, self.turns) if self.recipe.eval.temperature else None
@@ -68,7 +84,7 @@ class Chat:
         sampling = Sampling(self.rollout, replace(stop, is_complete=show_and_check), seed, room)
         [generation] = complete(self.engine, [(ModelInput.of(ids), sampling)])
         show_what_is_new(generation.tokens, is_over=True)
-        self.history = [*history, {"role": "assistant", "content": shown}] if self.format.exists else []
+        self.history = [*history, {"role": "assistant", "content": without_marks(shown)}] if self.format.exists else []
         return not generation.is_finished
 
     def _opening(self) -> list[Message]:

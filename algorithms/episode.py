@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from algorithms.data.examples import Example
 from algorithms.data.messages import Message
 from algorithms.model_input import ModelInput
@@ -23,6 +25,7 @@ class Turn:
     tool_calls: int = 0
     tool_errors: int = 0
     signals: Mapping[str, Any] = field(default_factory=dict)  # the policy's activations that a reward asked for
+    routes: np.ndarray | None = field(default=None, compare=False)  # see `Generation.routes`
 
 
 class Ending(enum.Enum):
@@ -67,6 +70,7 @@ class TrainingRow:
     tokens: list[int]  # the turns, and the observations between them
     sampled: list[bool]  # the loss mask, which is False on an observation
     logprobs: list[float]  # the sampler's, with 0 on an observation. Empty if the turns have none
+    routes: list[np.ndarray] = field(default_factory=list, compare=False)  # the sampler's experts, a piece a turn
 
 
 def to_rows(turns: Sequence[Turn]) -> list[TrainingRow]:
@@ -88,4 +92,6 @@ def to_rows(turns: Sequence[Turn]) -> list[TrainingRow]:
         row.sampled.extend([False] * len(observation) + [True] * len(turn.tokens))
         if turn.logprobs:
             row.logprobs.extend([0.0] * len(observation) + list(turn.logprobs))
+        if turn.routes is not None:
+            row.routes.append(turn.routes[sum(map(len, row.routes)) :])
     return rows

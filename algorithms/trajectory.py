@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 
 from algorithms.config.algo import AlgoConfig
@@ -40,6 +41,7 @@ class Trajectory:
     sampled: list[bool]  # the loss mask, which is False on an observation such as a tool's result
     sampler_logprobs: list[float] = field(default_factory=list)  # empty if the sampler is the policy itself
     later_prompts: Mapping[int, ModelInput] = field(default_factory=dict)  # of further rows, by their start in `tokens`
+    routes: Sequence[np.ndarray] = field(default=(), compare=False)  # of each row, if vLLM sampled a mixture of experts
     text: str = ""  # the completion, decoded, with its observations
     own_text: str = ""  # only what the model wrote. In an `env`, only its last turn
     messages: list[Message] = field(default_factory=list)  # the completion turn by turn, if it may have several
@@ -74,12 +76,13 @@ class Trajectory:
     @property
     def pair(self) -> Scored:
         """The prompt and the completion as a model's forward pass takes them."""
-        if not self.later_prompts:
-            return Pair(self.example.model_input, self.tokens, self.temperature)
         prompts = [self.example.model_input, *self.later_prompts.values()]
         spans = itertools.pairwise([0, *self.later_prompts, len(self.tokens)])
-        rows = zip(prompts, spans, strict=True)
-        return JoinedPairs([Pair(prompt, self.tokens[start:end], self.temperature) for prompt, (start, end) in rows])
+        rows = [
+            Pair(prompt, self.tokens[start:end], self.temperature, self.routes[row] if self.routes else None)
+            for row, (prompt, (start, end)) in enumerate(zip(prompts, spans, strict=True))
+        ]
+        return JoinedPairs(rows) if self.later_prompts else rows[0]
 
     def with_every_token_masked(self) -> Self:
         """A copy that adds nothing to any loss."""

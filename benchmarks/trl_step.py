@@ -17,7 +17,6 @@ import transformers
 import trl
 
 from algorithms.engines.vllm.backend import ON_CPUS
-from algorithms.engines.vllm.colocated import _weights_left_unpacked
 from algorithms.system.stopwatch import Stopwatch
 from benchmarks.varied import varied_reward
 
@@ -44,7 +43,11 @@ def _ready_for_vllm(device: torch.device) -> Iterator[None]:
         return
     os.environ |= ON_CPUS | {"VLLM_CPU_KVCACHE_SPACE": "1"}
     eager = functools.partial(vllm.LLM, enforce_eager=True, dtype="float32")
-    with _weights_left_unpacked(device), mock.patch("trl.generation.vllm_generation.LLM", eager):
+    unpacked = mock.patch(  # TRL writes into the weights, which it cannot once vLLM has packed them
+        "vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm",
+        lambda layer, **_: setattr(layer, "cpu_linear", torch.nn.functional.linear),
+    )
+    with unpacked, mock.patch("trl.generation.vllm_generation.LLM", eager):
         yield
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import json
 import os
@@ -112,6 +113,14 @@ def tiny_model(tmp_path_factory):
     from tests.tiny import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory):
+    """A function that gives the folder of a tiny model of a family that sees."""
+    from tests.tiny_families import save_seeing_model
+
+    return functools.cache(lambda family: save_seeing_model(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="session")

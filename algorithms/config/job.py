@@ -304,6 +304,9 @@ class Job:
 PREFILL_TOKENS = {True: 16_384, False: 512}
 """The most tokens of several prompts that the built-in engine reads in one pass, by whether it runs on a GPU."""
 
+IMAGE_CACHE_BYTES = 1_000_000_000
+"""The most that a rank's device holds of a frozen vision tower's features."""
+
 ZERO_BUCKET = 100_000_000
 """The number of gradient values that ZeRO sends at a time."""
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Gt, Lt
 
+from algorithms.config.usage import OF_THE_VISION
 from rewards.setting_marks import (
     FILE,
     RESUMABLE,
@@ -63,9 +64,18 @@ class ModelConfig:
     """The model's precision. auto: bfloat16 on GPUs that have it, else float32. The optimiser keeps float32 weights."""
     quantization: Annotated[str | None, Literal["4bit", "8bit"]] = None
     """Quantise the frozen base model under LoRA with bitsandbytes (4bit is NF4)."""
+    vision: Annotated[str, Literal["auto", "off", "frozen", "trained"], Automatic(OF_THE_VISION)] = "auto"
+    """The vision tower. auto: frozen if the model has one and the run may meet images, else off (text alone)."""
+    image_processor_kwargs: Annotated[dict[str, Any], UsedIf(lambda run: run.model.sees)] = field(default_factory=dict)
+    """Options for the image processor, as +model.image_processor_kwargs.max_pixels=401408."""
     shared_prefix: Annotated[bool, RESUMABLE] = True
     """Run each prompt once for all its completions, where the architecture allows."""
     lora: LoraConfig = field(default_factory=LoraConfig)
+
+    @property
+    def sees(self) -> bool:
+        """Whether the model is loaded with its vision tower, and so can read images."""
+        return self.vision in ("frozen", "trained")
 
     @property
     def for_an_auxiliary_model(self) -> "ModelConfig":

@@ -8,10 +8,12 @@ import os
 import shutil
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from algorithms.data.image_files import have_changed
 from algorithms.data.reader import Findings
 from algorithms.data.stored import EXAMPLES, Splits, Writer
 from algorithms.system.atomic_folders import appearing_whole
@@ -40,6 +42,8 @@ def cached(key: str | None, write: Callable[[Writer, Findings], None]) -> Prepar
     long as this process.
     """
     folder = _home() / key if key else Path(tempfile.mkdtemp(dir=_scratch()), "data")
+    if have_changed(folder):
+        _remove(folder)
     if not (folder / EXAMPLES).exists():
         _forget_unused()
         with _naming_the_cache(folder), appearing_whole(folder) as scratch:
@@ -91,4 +95,10 @@ def _forget_unused() -> None:
     with contextlib.suppress(OSError):
         for folder in _home().iterdir():
             if time.time() - folder.stat().st_mtime > KEPT_DAYS * 86_400:
-                shutil.rmtree(folder.rename(folder.with_name(f".old{folder.name}")))
+                _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    """Delete a prepared dataset, so that no other process sees a part of it."""
+    with contextlib.suppress(FileNotFoundError):  # another process was quicker
+        shutil.rmtree(folder.rename(folder.with_name(f".old{uuid.uuid4().hex}")))

@@ -9,6 +9,8 @@ from typing import Any
 
 from algorithms.data.conversation import Conversation
 from algorithms.data.messages import REASONING_FIELDS, Message, for_template, reasoning_of, with_arguments
+from algorithms.images.marks import as_blocks, marks_in_messages
+from algorithms.images.prompt_format import image_format_of
 from rewards.errors import describe
 
 _MARK = "PLACEHOLDER4CONTENT"
@@ -150,12 +152,18 @@ class ChatFormat:
         messages = [for_template(turn, padded=row.padded) for turn in turns]
         options = row.template_kwargs | self.options | how | {"tools": row.tools, "tokenize": False}
         try:
-            try:
-                return str(self.tokenizer.apply_chat_template(messages, **options))
-            except TypeError:  # DeepSeek's templates join a call's arguments to a string
-                return str(self.tokenizer.apply_chat_template(list(map(_with_text_arguments, messages)), **options))
+            if not (image_format := image_format_of(self.tokenizer)):
+                return self._templated(messages, options)
+            rendered = self._templated([turn | {"content": as_blocks(turn["content"])} for turn in messages], options)
+            return image_format.with_marks(rendered, marks_in_messages(messages))
         except Exception as error:
             raise Rejected(describe(error)) from error
+
+    def _templated(self, messages: list[Message], options: dict[str, Any]) -> str:
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, **options))
+        except TypeError:  # DeepSeek's templates join a call's arguments to a string
+            return str(self.tokenizer.apply_chat_template(list(map(_with_text_arguments, messages)), **options))
 
 
 def opening_of(prompt: str, prefill: str = "") -> str:

@@ -10,6 +10,7 @@ from algorithms.data.examples import Example, TooLong, Unusable, as_plain_text
 from algorithms.data.messages import Message, has_calls
 from algorithms.data.omissions import CALL, left_out_of_answer, left_out_of_prompt
 from algorithms.data.reader import Findings, Reader
+from algorithms.images.tokens import image_spans
 from rewards.rubric import Text, messages_of
 
 NO_GOLD = "there is no gold completion (to name its column: +dataset.columns.completion=NAME)"
@@ -167,7 +168,8 @@ class Demonstrations:
         if len(target) > limit and self.recipe.is_supervised and not self.held_out:
             part = "a completion" if len(target) > rollout.max_completion_length else "with its prompt, a completion"
             raise TooLong(part, "rollout.max_completion_length", rollout.max_completion_length)
-        return target[:limit]
+        cut_image = next((span for span in image_spans(target) if span.start < limit < span.end), None)
+        return target[: cut_image.start if cut_image else limit]
 
     def _note_omissions(self, example: Example, parts: list[str]) -> None:
         """Flag each part that the chat template leaves out. A tool call that is left out makes the row `Unusable`."""

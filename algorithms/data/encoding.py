@@ -1,4 +1,4 @@
-"""Encode text as token ids, and end training targets at a stop token."""
+"""Encode text and its images as token ids, decode those, and end training targets at a stop token."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from algorithms.config.model import ModelConfig
+from algorithms.images.prompt_format import image_format_of
+from algorithms.images.tokens import has_images
 from rewards.atomic_files import read_json
 
 
@@ -42,6 +44,13 @@ class Encoder:
 
         `is_plain` marks a prompt that no chat template has rendered, to which the tokenizer adds its special tokens.
         """
+        if not (form := image_format_of(self.tokenizer)):
+            return self._encode_texts(texts)
+        encoded = self._encode_texts([(form.expanded(text), is_plain) for text, is_plain in texts])
+        placeholder = self.tokenizer.convert_tokens_to_ids(form.image_token)
+        return [form.with_image_ids(ids, text, placeholder) for ids, (text, _) in zip(encoded, texts, strict=True)]
+
+    def _encode_texts(self, texts: Sequence[tuple[str, bool]]) -> list[list[int]]:
         bos = self.tokenizer.bos_token
         found: list[list[int]] = []
         for special, run in itertools.groupby(texts, lambda pair: pair[1] and not (bos and pair[0].startswith(bos))):
@@ -56,6 +65,16 @@ class Encoder:
         if not stops:
             return target if self.tokenizer.eos_token_id is None else [*target, self.tokenizer.eos_token_id]
         end = stops.pop()
-        while stops and not self.tokenizer.decode(target[stops[-1] + 1 : end]).strip():
+        while stops and not decode(self.tokenizer, target[stops[-1] + 1 : end]).strip():
             end = stops.pop()
         return target[: end + 1]
+
+
+def decode(tokenizer: Any, ids: Sequence[int], **options: bool) -> str:
+    """The text of token ids, in which each stretch of an image's tokens reads as [N image tokens]."""
+    if not has_images(ids):
+        return str(tokenizer.decode(ids, **options))
+    stretches = ((is_image, list(run)) for is_image, run in itertools.groupby(ids, key=lambda token: token < 0))
+    return "".join(
+        f"[{len(run)} image tokens]" if is_image else tokenizer.decode(run, **options) for is_image, run in stretches
+    )

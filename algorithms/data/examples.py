@@ -4,8 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from algorithms.data.conversation import Conversation
+from algorithms.images.marks import MARK, Mark
+from algorithms.images.store import ImageStore
 from algorithms.model_input import ModelInput
+from rewards.columns import normal
 from rewards.rubric import Text
+
+IMAGE_COLUMNS = ("images", "image")
 
 
 class Unusable(Exception):
@@ -36,6 +41,25 @@ class Example:
     gold_mask: list[int] | None = None  # 0 for each of the gold's ids that a user or tool wrote. None: there is none
     opening: str = ""  # the start of the model's think block, if the chat template or a prefill has written it
     conversation: Conversation = field(default_factory=Conversation, compare=False, repr=False)  # only for preparing
+    images: ImageStore | None = field(default=None, compare=False, repr=False)  # has the files that its marks name
+
+    @property
+    def image_columns(self) -> list[str]:
+        """The names of the columns that hold the row's images, as marks."""
+        return [name for name in self.columns if normal(name) in IMAGE_COLUMNS]
+
+    @property
+    def user_columns(self) -> dict[str, Any]:
+        """The columns as a user's reward or environment gets them: as in TRL, an image column holds PIL images."""
+        store = self.images
+
+        def opened(value: Any) -> Any:
+            if isinstance(value, list):
+                return [*map(opened, value)]
+            match = MARK.fullmatch(value) if isinstance(value, str) else None
+            return store.open_lazily(Mark.matched(match).digest) if store and match else value
+
+        return self.columns | {name: opened(self.columns[name]) for name in self.image_columns}
 
     @property
     def model_input(self) -> ModelInput:
@@ -45,7 +69,7 @@ class Example:
     def stored(self) -> dict[str, Any]:
         """The example's fields as the prepared file holds them. Rarely used fields are left out where empty."""
         fields = dict(vars(self))
-        del fields["conversation"]
+        del fields["conversation"], fields["images"]
         for name in ("gold_mask", "opening"):
             if not fields[name]:
                 del fields[name]

@@ -37,12 +37,24 @@ def load(path: str, limit: int | None, **options: Any) -> Iterable[dict[str, Any
     with without_the_hub() if is_offline else contextlib.nullcontext():
         table: Iterable[dict[str, Any]] = datasets.load_dataset(path, **options)
     _refuse_another_revision(table, path, options["revision"] or "main")
+    table = with_images_undecoded(table)
     if not options["streaming"] or limit is None:  # a whole stream may be larger than the disk
         return table
     rows = list(itertools.islice(table, limit))
     with contextlib.suppress(OSError), replacing(kept) as scratch:
         scratch.write_bytes(pickle.dumps(rows))
     return rows
+
+
+def with_images_undecoded(table: Any) -> Any:
+    """Have a `datasets` table give its images as bytes, so that their sizes can be checked before any is decoded."""
+    import datasets
+
+    for feature in (getattr(getattr(table, "_info", None), "features", None) or {}).values():  # `features` is a copy
+        inner = getattr(feature, "feature", feature)
+        if isinstance(inner, datasets.Image):
+            inner.decode = False
+    return table
 
 
 def _refuse_another_revision(table: Any, path: str, revision: str) -> None:

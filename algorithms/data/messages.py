@@ -20,7 +20,7 @@ ROLES = {
 
 
 class NotText(InputError):
-    """Raised when a message holds something other than text, such as an image or audio."""
+    """Raised when a message holds something other than text, such as audio, or an image that has no mark."""
 
 
 def decoded(value: Any) -> Any:
@@ -58,7 +58,7 @@ def _message(turn: Message) -> Message:
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
         if kinds := {str(part["type"]) for part in content if not isinstance(part.get("text"), str)}:
             raise NotText(
-                f"A message has a part of type {min(kinds):.30}, and only text can be trained on. "
+                f"A message has a part of type {min(kinds):.30}, and only text and images can be trained on. "
                 "Remove such rows, or keep only their text."
             )
         content = "".join(part["text"] for part in content)

@@ -9,7 +9,9 @@ from typing import Any
 from algorithms.data.examples import Example, as_plain_text
 from algorithms.data.question_parts import CHOICE_COLUMNS, CONTEXT_COLUMNS
 from algorithms.data.reader import PLAIN_TEMPLATE, Reader
+from algorithms.data.row_images import PLACE
 from algorithms.data.stored import Splits, Stored
+from algorithms.images.marks import MARK, marks_in_messages
 from rewards.columns import first_of
 from rewards.config import DATASET_COLUMN
 from rewards.rubric import messages_of
@@ -80,7 +82,7 @@ def _forms(example: Example, reader: Reader) -> list[str]:
         forms.insert(0, f"{own_system} {bare}")
     elif reader.inserted and "prompt" not in reader.inserted and example.conversation.prompt is None:
         forms.append(_columns(example))  # the prompt is made from the columns alone
-    return list(filter(None, map(_plain, forms)))
+    return list(filter(None, (_with_images(form, example) for form in forms)))
 
 
 def _possible_forms(stored: Example, wordings: Iterable[tuple[str, str]]) -> set[str]:
@@ -97,7 +99,13 @@ def _possible_forms(stored: Example, wordings: Iterable[tuple[str, str]]) -> set
         text = said.removeprefix(_plain(system)).lstrip()
         forms |= {text, text.removeprefix(before).removesuffix(after) if is_inserted else text}
     forms |= {f"{_said(stored, 'system')} {form}" for form in forms}
-    return {*map(_plain, forms), _plain(columns), f"{said} {columns}"}
+    return {*(_with_images(form, stored) for form in forms), _plain(columns), f"{said} {columns}"}
+
+
+def _with_images(question: str, example: Example) -> str:
+    """A question's normalised text, followed by the example's images. With another image it is another question."""
+    marks = marks_in_messages(example.prompt)
+    return _plain(" ".join([MARK.sub("", question).replace(PLACE, ""), *map(str, marks)]) if marks else question)
 
 
 def _maths_problem(example: Example) -> str:

@@ -20,16 +20,19 @@ from algorithms.data.examples import Example, as_plain_text
 from algorithms.data.opening import open_reader_for
 from algorithms.data.overlap import Ancestor, TrainedOn, questions_of
 from algorithms.data.reader import Findings, Reader
+from algorithms.data.row_images import RowImages
 from algorithms.data.sources import Row
 from algorithms.data.splitting import Split, split_rows
 from algorithms.data.stored import Writer, held_out_split
 from algorithms.data.tokenizing import Tokenizing
 from algorithms.data.tool_prompt import ToolPrompt, instructions
+from algorithms.images.marks import marks_in_messages
 from rewards.config import DATASET_COLUMN
 from rewards.errors import InputError
 from rewards.rubric import Variant, variant_makers
 
 CHUNK = 2000
+CHUNK_WITH_IMAGES = 32  # an image may have thousands of tokens
 WAIVER = "(to allow that: dataset.allow_overlap=true)"
 
 
@@ -47,6 +50,7 @@ class Preparation:
     tokenizer: Any
     writer: Writer
     findings: Findings
+    images: RowImages
     on_rows: Callable[[int], None]
     tools: Mapping[str, ToolPrompt] = field(default_factory=dict)  # of each environment, by the repr of its settings
     rows_read: int = 0
@@ -59,6 +63,8 @@ class Preparation:
     def run(self, readers: dict[str, Reader], ancestors: Sequence[Ancestor]) -> None:
         recipe = self.recipe
         trains = recipe.trains
+        for reader in readers.values():
+            reader.images = self.images
         self.trained_on = TrainedOn(ancestors)
         # `launch eval` must draw the same rows as the evaluated run did, so it avoids only that run's ancestors.
         avoided = self.trained_on if trains else TrainedOn(ancestors[1:])
@@ -88,6 +94,7 @@ class Preparation:
         eval_reader = reader
         if template:
             eval_reader = open_reader_for(recipe.parts[part], replace(reader.config, prompt_template=template))
+            eval_reader.images = self.images
         chosen: list[Example] = []
         kept = 0
         for number, row in enumerate(split.held_out):
@@ -95,7 +102,7 @@ class Preparation:
             is_new = self._hold_out(reader, reader.read(row), "the held-out rows")
             if is_new and number < (recipe.eval.limit or number + 1):
                 chosen.append(eval_reader.read(row))
-            if len(chosen) == CHUNK:
+            if _is_a_whole_chunk(chosen):
                 kept += self._add("held_out", part, eval_reader, chosen, is_named=split.is_named)
                 chosen = []
         return kept + self._add("held_out", part, eval_reader, chosen, is_named=split.is_named)
@@ -103,6 +110,7 @@ class Preparation:
     def _add_set(self, name: str, recipe: Recipe) -> int:
         """Store the rows of one of eval.sets, read with the set's own recipe, and return how many are kept."""
         reader = open_reader_for(recipe, recipe.dataset)
+        reader.images = self.images
         own = replace(self, recipe=recipe)
         kept = 0
         try:
@@ -208,9 +216,21 @@ class Preparation:
 
 
 def _chunks(reader: Reader, rows: Iterable[Row]) -> Iterator[list[Example]]:
-    examples = map(reader.read, rows)
-    while chunk := list(itertools.islice(examples, CHUNK)):
+    chunk: list[Example] = []
+    for row in rows:
+        chunk.append(reader.read(row))
+        if _is_a_whole_chunk(chunk):
+            yield chunk
+            chunk = []
+    if chunk:
         yield chunk
+
+
+def _is_a_whole_chunk(examples: list[Example]) -> bool:
+    """Whether enough examples have been read to tokenise and store them."""
+    if len(examples) < CHUNK_WITH_IMAGES:
+        return False
+    return len(examples) >= CHUNK or bool(marks_in_messages(examples[-1].prompt))
 
 
 def _forms(example: Example, variants: Callable[[str], list[Variant]]) -> Iterator[Example]:

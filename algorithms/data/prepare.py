@@ -8,9 +8,12 @@ from typing import Any
 
 from algorithms.config.job import Recipe
 from algorithms.data.cache import Prepared, cached
+from algorithms.data.image_files import reading_images
 from algorithms.data.opening import open_reader_for, open_readers
 from algorithms.data.overlap import Ancestor
 from algorithms.data.preparation_pass import Preparation, needs_gold
+from algorithms.data.reader import Findings
+from algorithms.data.stored import Writer
 from algorithms.data.tool_prompt import ToolPrompt
 from rewards.disk_cache import digest
 from rewards.rubric import variant_makers
@@ -30,6 +33,8 @@ def what_decides_the_data(recipe: Recipe) -> list[Any]:
             recipe.model.tokenizer_kwargs,
             recipe.model.chat_template,
             recipe.model.chat_template_kwargs,
+            recipe.model.image_processor_kwargs,
+            recipe.model.vision == "off",
         ),
         variant_makers(reward) and reward,
         any(gold.values()) and (*limits, algo.needs.supervised, algo.needs.rejected),
@@ -65,13 +70,13 @@ def prepare(
         if all(inputs)
         else None
     )
+
+    def write(writer: Writer, findings: Findings) -> None:
+        with reading_images(writer.folder) as images:
+            Preparation(recipe, tokenizer, writer, findings, images, on_rows, tools or {}).run(readers, ancestors)
+
     with _without_full_collections():
-        return cached(
-            key,
-            lambda writer, found: Preparation(recipe, tokenizer, writer, found, on_rows, tools=tools or {}).run(
-                readers, ancestors
-            ),
-        )
+        return cached(key, write)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,9 @@ from algorithms.data.conversation import SYSTEM_COLUMNS, Cells, Conversation, re
 from algorithms.data.examples import Example
 from algorithms.data.messages import Message, has_calls
 from algorithms.data.question_parts import CHOICE_COLUMNS, CONTEXT_COLUMNS, with_its_parts
+from algorithms.data.row_images import RowImages, place_images, without_binary_images
 from algorithms.data.sources import Row, Source
+from algorithms.images.store import temporary_store
 from rewards.columns import Columns, first_of, normal
 from rewards.config import RewardConfig
 from rewards.errors import InputError, suggest
@@ -52,6 +54,7 @@ class Reader:
     def __init__(self, config: DatasetConfig, reward: RewardConfig) -> None:
         self.config = config
         self.reward = reward
+        self.images = RowImages(temporary_store())
         # The columns that the prompt template inserts.
         self.inserted = set(map(normal, re.findall(r"\{([^{}:!]+)", config.prompt_template)))
         # The columns that dataset.columns maps to nothing. Only the rewards see them.
@@ -136,13 +139,14 @@ class Reader:
         return columns
 
     def read(self, row: Row) -> Example:
-        """Turn a row into an example, adding the system message, history and tools that have columns of their own."""
+        """Turn a row into an example, adding the images, system message, history and tools of other columns."""
         hidden = {name: value for name, value in row.columns.items() if normal(name) in self.hidden}
         if hidden:
             row = replace(row, columns={name: value for name, value in row.columns.items() if name not in hidden})
+        row, unplaced = self.images.stored(row)
         example = self.example(row)
         if hidden:
-            example.columns = hidden | example.columns
+            example.columns = without_binary_images(hidden) | example.columns
         stated = row.find(*ANSWER_COLUMNS, kind=str) if row.has_decimal_commas else None
         if stated and (gold := with_a_decimal_point(stated)):
             example.columns["gold_answer"] = gold  # the maths reward reads this column first
@@ -152,6 +156,8 @@ class Reader:
             example.prompt = self._after(found.earlier, example.prompt)
             if self.config.system_prompt and found.earlier[0]["role"] == "system":
                 found.doubts.append("its own system column takes the place of dataset.system_prompt")
+        place_images(example, unplaced)
+        example.images = self.images.store
         if self.keeps_rows:
             example.columns = row.columns | example.columns
             if self.config.system_prompt or self.config.prompt_template != PLAIN_TEMPLATE:

@@ -33,6 +33,7 @@ class Row:
     padded: bool = False
     # The row is from a CSV file with semicolons, which Excel writes in locales where 2,5 means 2.5.
     has_decimal_commas: bool = False
+    folder: Path | None = None  # from which the paths of its images start. None for a row from the Hub
 
     def find(self, *names: str, kind: Any = object) -> Any:
         """The first value of type `kind` in the named columns, or None if there is none."""
@@ -102,7 +103,7 @@ class Source:
         has_decimal_commas = bool(file and file.suffix.lower() == ".csv" and delimiter_of(file, known) == ";")
         for place, columns in itertools.islice(self._read(file, known, limit), limit):
             is_empty = False
-            yield Row(f"{label} {place}", columns, padded, has_decimal_commas)
+            yield Row(f"{label} {place}", columns, padded, has_decimal_commas, file and file.absolute().parent)
         if is_empty:
             raise InputError(f"{file or self.path} has no rows. Check dataset.path, and that a table has a header.")
 
@@ -153,12 +154,14 @@ class Source:
         if file and file.is_file():
             import pyarrow.parquet
 
-            return (row for batch in pyarrow.parquet.ParquetFile(file).iter_batches(1024) for row in batch.to_pylist())
+            # A few rows and pages at a time, since rows may hold images.
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            return (row for batch in table.iter_batches(64) for row in batch.to_pylist())
         if file:
             import datasets
 
             datasets.disable_progress_bars()
-            return datasets.load_from_disk(str(file))
+            return hub_rows.with_images_undecoded(datasets.load_from_disk(str(file)))
         options = {"name": self.subset, "split": self.split, "revision": self.revision, "streaming": self.streaming}
         return hub_rows.load(self.path, limit, **options)
 

@@ -7,14 +7,19 @@ import json
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from algorithms.data.examples import Example
+from algorithms.images.marks import marks_in, marks_in_messages
+from algorithms.images.store import IMAGES, ImageStore
+from algorithms.images.tokens import ImageTokens, image_spans
+from algorithms.system.atomic_folders import link_or_copy
 from rewards.atomic_files import read_json, write_json
 from rewards.config import DATASET_COLUMN
 from rewards.disk_cache import digest, file_digest, private_cache, remember
+from rewards.errors import InputError
 
 EXAMPLES = "examples.jsonl"
 STATISTICS = "census.json"  # in the same folder as EXAMPLES
@@ -43,12 +48,13 @@ class Stored(Sequence[Example]):
         return found if isinstance(index, slice) else found[0]
 
     def __iter__(self) -> Iterator[Example]:
+        images = ImageStore(self.file.with_name(IMAGES))
         with self.file.open("rb") as lines:
             for offset in self.offsets:
                 lines.seek(offset)
                 fields = json.loads(lines.readline())
                 del fields["split"]
-                yield Example(**fields)
+                yield Example(**fields, images=images)
 
     def __add__(self, other: "Stored") -> "Stored":
         return Stored(self.file, self.offsets + other.offsets)
@@ -74,6 +80,26 @@ class Stored(Sequence[Example]):
 
 
 @dataclass
+class ImageStatistics:
+    """Counts of the images in a prepared dataset's examples. All are 0 if it has none."""
+
+    count: int = 0  # an image counts once for each example that has it
+    tokens: int = 0  # of all of those
+    most_tokens: int = 0  # of all the images of one example
+    largest: int = 0  # the most tokens of one image
+    examples: int = 0  # that have any
+
+    def add(self, images: list[ImageTokens]) -> None:
+        """Count the images of one example."""
+        sizes = [image.size for image in images]
+        self.count += len(sizes)
+        self.tokens += sum(sizes)
+        self.most_tokens = max(self.most_tokens, sum(sizes))
+        self.largest = max([self.largest, *sizes])
+        self.examples += bool(sizes)
+
+
+@dataclass
 class DatasetStatistics:
     """Statistics of a prepared dataset, stored beside it so that reading them takes no pass over the examples."""
 
@@ -81,6 +107,7 @@ class DatasetStatistics:
     highest_token: int  # the highest token id in any prompt
     parts: dict[str, int]  # the number of training examples of each dataset of a mixture, in stored order
     digest: str  # of the bytes of the file of examples
+    images: ImageStatistics = field(default_factory=ImageStatistics)
 
     @property
     def longest_prompt(self) -> int:
@@ -123,7 +150,8 @@ class Splits:
     @classmethod
     def read(cls, file: Path) -> "Splits":
         """Index a file of prepared examples by split, and load its corpora and statistics."""
-        statistics = DatasetStatistics(**read_json(file.with_name(STATISTICS)))
+        counts = read_json(file.with_name(STATISTICS))
+        statistics = DatasetStatistics(**counts | {"images": ImageStatistics(**counts.get("images", {}))})
         splits = cls(Stored(file, array("q")), Stored(file, array("q")), statistics)
         offset = 0
         with file.open("rb") as lines:
@@ -200,11 +228,14 @@ class Writer:
         self.highest_token = 0
         self.longest_target = 0  # the most tokens of a gold or a rejected completion
         self.meaning = ContentDigest()
+        self.image_counts = ImageStatistics()
+        self._images = ImageStore(folder / IMAGES)
 
     def add(self, split: str, example: Example, part: str = "") -> None:
         """Write one example under `split`. `part` is the name of its dataset in a mixture."""
         self._write({"split": split, **example.stored()})
         self.lengths[len(example.prompt_ids)] += 1
+        self._keep_images(example)
         if split == "train":
             self.parts[part] += 1
         self.highest_token = max(self.highest_token, max(example.prompt_ids, default=0))
@@ -221,9 +252,25 @@ class Writer:
                 self._write({"corpus": name, "text": text})
         self.file.close()
         lengths = [list(pair) for pair in sorted(self.lengths.items())]
-        statistics = DatasetStatistics(lengths, self.highest_token, dict(self.parts), self.content.hexdigest()[:16])
-        write_json(self.folder / STATISTICS, vars(statistics))
+        of_the_file = self.content.hexdigest()[:16]
+        statistics = DatasetStatistics(lengths, self.highest_token, dict(self.parts), of_the_file, self.image_counts)
+        write_json(self.folder / STATISTICS, asdict(statistics))
         return statistics
+
+    def _keep_images(self, example: Example) -> None:
+        """Count an example's images, and link their files beside the examples."""
+        ids = list(itertools.chain(*example.demonstration)) if example.demonstration else example.prompt_ids
+        images = [span.image for span in image_spans(ids)]
+        self.image_counts.add(images)
+        in_columns = [mark for name in example.image_columns for mark in marks_in(str(example.columns[name]))]
+        marks = [*marks_in_messages(example.prompt), *in_columns]
+        for digest_of_image in {image.digest for image in images} | {mark.digest for mark in marks}:
+            file = example.images and example.images.path_of(digest_of_image)
+            if not file:
+                raise InputError(f"{example.source} has a text that reads like the mark of an image. Remove it.")
+            if not self._images.path_of(digest_of_image):
+                self._images.folder.mkdir(exist_ok=True)
+                link_or_copy(file, self._images.folder)
 
     def _write(self, fields: dict[str, Any]) -> None:
         line = json.dumps(fields, default=str).encode() + b"\n"

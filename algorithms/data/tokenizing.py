@@ -14,6 +14,10 @@ from algorithms.data.messages import KNOWN_ROLES
 from algorithms.data.omissions import QUESTION, left_out_of_prompt
 from algorithms.data.reader import PLAIN_TEMPLATE, Findings, Reader
 from algorithms.data.tool_prompt import ToolPrompt, with_instructions
+from algorithms.images.marks import marks_in_messages
+from algorithms.images.prompt_format import image_format_of
+from algorithms.images.store import BadImage
+from algorithms.images.tokens import has_images
 from rewards.errors import InputError
 from rewards.rubric import Text, messages_of
 
@@ -83,6 +87,7 @@ class Tokenizing:
         """
         if self.recipe.env:
             self._fit_to_the_environment(example)
+        self._check_the_images(example)
         prompt = self._rendered_already(example) or with_instructions(
             _with_prefix(example.prompt, example.prefix), self.tools.instructions
         )
@@ -95,6 +100,23 @@ class Tokenizing:
         else:
             start = example.prompt = as_plain_text(prompt)
         return prompt, start
+
+    def _check_the_images(self, example: Example) -> None:
+        """Raise InputError if the example has an image that the model cannot see, or whose shape it does not take."""
+        form = image_format_of(self.encoder.tokenizer)
+        found = example.conversation
+        for mark in marks_in_messages([*messages_of(example.prompt), *found.gold, *found.later]):
+            if form is None:
+                is_off = self.recipe.model.vision == "off"
+                cause = "model.vision is off" if is_off else "the model has no image processor of a known family"
+                raise InputError(
+                    f"{example.source} has an image, and {cause}. Choose a model that sees (docs/images.md), such as "
+                    "model=smolvlm256m. To train on the text alone, add +dataset.columns.image= or .images="
+                )
+            try:
+                form.expansion(mark.width, mark.height)
+            except BadImage as error:
+                raise InputError(f"{example.source}: the image {error}") from None
 
     def _fit_to_the_environment(self, example: Example) -> None:
         """Make the example's prompt a list of messages, with the environment's tools and no template variables.
@@ -173,6 +195,8 @@ class Tokenizing:
 
     def _as_its_own_gold(self, example: Example) -> Example:
         """Make an example's prompt its own gold completion, to measure perplexity on data that has no answers."""
+        if has_images(example.prompt_ids):
+            raise Unusable("perplexity needs a gold completion where the prompt has an image")
         if len(example.prompt_ids) < 2:
             raise Unusable("perplexity needs a gold completion, or a prompt of two tokens")
         self._flag(example, "without a gold completion, perplexity is that of the prompt")

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy as np
+
 from algorithms.config.rollout import RolloutConfig
 from algorithms.model_input import ModelInput
 
@@ -50,6 +52,7 @@ class Generation:
     logprobs: Sequence[float] = ()  # of the distribution that each was drawn from. Empty if that is the policy's own
     policy_version: int = 0  # the steps that the policy had taken when the turn began
     signals: Mapping[str, Any] = field(default_factory=dict)
+    routes: np.ndarray | None = None  # the experts that each token but the last was sent to, from the input's start
 
 
 class Engine(Protocol):

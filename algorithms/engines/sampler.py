@@ -25,7 +25,15 @@ def plain_block_logsumexp(logits: Tensor, temperature: float) -> Tensor:
 class Support:
     """Restricts sampling to the tokens that pass top-k, top-p and min-p, and bars stop tokens before a min length."""
 
-    def __init__(self, config: RolloutConfig, device: torch.device, stop_ids: frozenset[int]) -> None:
+    def __init__(
+        self,
+        config: RolloutConfig,
+        device: torch.device,
+        stop_ids: frozenset[int],
+        barred: frozenset[int] = frozenset(),
+    ) -> None:
+        """`barred` are tokens that are never sampled, such as the placeholder of an image."""
+        self.barred = upload_integers(sorted(barred), device)
         self.min_length = config.min_completion_length
         self.stop_ids = upload_integers(sorted(stop_ids), device)
         self.filters: list[Any] = []
@@ -37,11 +45,13 @@ class Support:
             self.filters.append(MinPLogitsWarper(config.min_p))
 
     def __bool__(self) -> bool:
-        """Whether sampling is restricted at all, by top-k, top-p, min-p or a minimum length."""
-        return bool(self.min_length or self.filters)
+        """Whether sampling is restricted at all, by top-k, top-p, min-p, a minimum length or barred tokens."""
+        return bool(self.min_length or self.filters or len(self.barred))
 
     def __call__(self, scores: Tensor, positions: Tensor | int) -> Tensor:
         """Return scores [rows, vocabulary] with -inf on excluded tokens. `positions` count from the prompt's end."""
+        if len(self.barred):
+            scores = scores.index_fill(1, self.barred, -torch.inf)
         if self.min_length:
             too_early = scores.new_zeros(len(scores), 1) + positions < self.min_length
             scores = scores.index_copy(1, self.stop_ids, scores[:, self.stop_ids].masked_fill(too_early, -torch.inf))
@@ -62,9 +72,10 @@ class Sampler:
         seeds: Sequence[tuple[int, ...] | None],
         device: torch.device,
         stop_ids: frozenset[int] = frozenset(),
+        barred: frozenset[int] = frozenset(),
     ) -> None:
         self.temperature = config.temperature
-        self.support = Support(config, device, stop_ids)
+        self.support = Support(config, device, stop_ids, barred)
         self.draws = None  # [sequences, positions], uniform in [0, 1)
         self._seeds = list(seeds)
         self._positions = config.max_completion_length + 1

@@ -7,10 +7,16 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from PIL import Image
+
 from algorithms.data.messages import Message, NotText, as_messages
 from algorithms.envs.env_spec import EnvSpec
 from algorithms.envs.threads import CallThread
 from algorithms.envs.tools.records import Action, Response, ToolCall, ToolResult
+from algorithms.images.content import with_images_marked
+from algorithms.images.marks import Mark
+from algorithms.images.prompt_format import ImageFormat
+from algorithms.images.store import BadImage
 from rewards.calling import TookTooLong
 from rewards.columns import Columns
 from rewards.errors import describe
@@ -24,8 +30,10 @@ class BrokenProtocol(Exception):
 class EnvInstance:
     """One episode's instance of the user's class. The methods that call it are to run on its `thread`."""
 
-    def __init__(self, spec: EnvSpec, timeout_seconds: float) -> None:
+    def __init__(self, spec: EnvSpec, timeout_seconds: float, image_format: ImageFormat | None = None) -> None:
+        """`image_format` stores the images that the user's code returns. It is None if the model cannot see."""
         self.spec = spec
+        self.image_format = image_format
         self.thread = CallThread(timeout_seconds)
         self.user_object: Any = None  # None before the reset, and if there are only plain functions as tools
         self.tool_failure: Exception | None = None  # the latest error of a tool, which only the model was told of
@@ -36,10 +44,11 @@ class EnvInstance:
         if not hasattr(self.user_object, "reset"):
             return ""
         opening = self._call(self.user_object.reset, **_arguments_for(self.user_object.reset, copy.deepcopy(row)))
+        opening = self._with_marks(opening)
         if messages := _messages_in(opening, "reset"):
             return messages
         if not isinstance(opening, str | None):
-            raise BrokenProtocol(f"must return None, text or messages from reset, and returned {opening!r:.80}")
+            raise BrokenProtocol(f"must return None, text, images or messages from reset, and returned {opening!r:.80}")
         return opening or ""
 
     def respond(self, action: Action) -> Response:
@@ -52,7 +61,7 @@ class EnvInstance:
 
     def context(self, history: list[Message]) -> list[Message]:
         """The messages that the user's `context` wants the model to read next, given all so far."""
-        chosen = self._call(self.user_object.context, copy.deepcopy(history))
+        chosen = self._with_marks(self._call(self.user_object.context, copy.deepcopy(history)))
         if not (messages := _messages_in(chosen, "context")):
             raise BrokenProtocol(f"must return a list of messages from context, and returned {chosen!r:.80}")
         return messages
@@ -91,6 +100,7 @@ class EnvInstance:
         reward = 0.0 if reward is None else _number(reward, "step")
         if done:
             return Response(done=True, reward=reward)
+        observation = self._with_marks(observation)
         text = "" if observation is None else str(observation)
         return Response(_messages_in(observation, "step") or [{"role": "user", "content": text}], reward=reward)
 
@@ -101,10 +111,26 @@ class EnvInstance:
             if call.problem or call.name not in spec.functions | spec.methods:
                 raise ValueError(call.problem or f"Tool {call.name} not found.")
             tool = spec.functions.get(call.name) or getattr(self.user_object, call.name)
-            return ToolResult(_content(self._call(tool, *copy.deepcopy(call.args), **copy.deepcopy(call.kwargs))))
+            result = self._call(tool, *copy.deepcopy(call.args), **copy.deepcopy(call.kwargs))
+            return ToolResult(_content(self._with_marks(result)))
+        except BrokenProtocol:
+            raise
         except Exception as error:
             self.tool_failure = error
             return ToolResult(str({"error": str(error)}), failed=True)
+
+    def _with_marks(self, value: Any) -> Any:
+        """What the user's code has returned, with each image stored and replaced by its mark."""
+
+        def add(image: Image.Image) -> Mark:
+            if self.image_format is None:
+                raise BrokenProtocol("returned an image, which this model cannot see (see docs/images.md)")
+            try:
+                return self.image_format.add(image)
+            except BadImage as error:
+                raise BrokenProtocol(f"returned an image that {str(error).rstrip('.')}") from None
+
+        return with_images_marked(value, add)
 
     def _call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a user's function, which may be async, and return its result."""
@@ -120,7 +146,7 @@ def _messages_in(value: Any, method: str) -> list[Message] | None:
     try:
         messages = as_messages(copy.deepcopy(items))
     except NotText as error:
-        raise BrokenProtocol(f"returned a message that is not only text from {method}") from error
+        raise BrokenProtocol(f"returned from {method} a part that is neither text nor a PIL image") from error
     if not messages:
         raise BrokenProtocol(f"must give each message a known role and text, and its {method} returned {value!r:.80}")
     return [message | {"content": message["content"] or ""} for message in messages]

@@ -14,6 +14,8 @@ from algorithms.envs.room import Room
 from algorithms.envs.tools.records import Action, Response, with_text_content
 from algorithms.envs.turn_format import TurnFormat
 from algorithms.envs.turn_text import TurnText
+from algorithms.images.marks import without_marks
+from algorithms.images.tokens import without_images
 from algorithms.model_input import ModelInput
 from rewards.rubric import messages_of
 
@@ -58,8 +60,8 @@ class Dialogue(EnvSession):
     async def step(self, model_input: ModelInput, generation: Generation, room: Room) -> StepResult:
         tokens = list(generation.tokens)
         context = model_input.followed_by(tokens)
-        text = self.env.text.of_turn(tokens)
-        action = self.env.turn_format.read(text, tokens, list(model_input.tokens), generation.is_finished)
+        text = without_marks(self.env.text.of_turn(tokens))
+        action = self.env.turn_format.read(text, tokens, without_images(model_input.tokens), generation.is_finished)
         response = await self.respond(action, room.after(context))
         self.history += [action.message, *map(with_text_content, response.messages)]
         next_input = None

@@ -21,6 +21,7 @@ from algorithms.data.messages import Message
 from algorithms.data.tool_prompt import ToolPrompt
 from algorithms.envs.room import MOST_CHARACTERS_A_TOKEN
 from algorithms.envs.tools.records import Action
+from algorithms.images.marks import without_marks
 from algorithms.model_input import ModelInput
 from rewards.errors import InputError
 from rewards.rubric import Text
@@ -107,7 +108,7 @@ class TurnFormat:
 
     def shortened(self, text: str, most_tokens: int) -> str:
         """A tool's result, cut to so many tokens and marked with an ellipsis if it had more."""
-        text = text[: 32 * most_tokens].encode(errors="replace").decode()
+        text = without_marks(text[: 32 * most_tokens].encode(errors="replace").decode())
         ids = self._continuation(self.as_text(text))
         return f"{self.tokenizer.decode(ids[:most_tokens])} ..." if len(ids) > most_tokens else text
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from algorithms.config.rollout import RolloutConfig
+from algorithms.data.encoding import decode
 from algorithms.engines.engine import Stop
 from rewards.maths.boxes import last_box
 
@@ -69,4 +70,4 @@ class TurnText:
         return "".join(self._decode([token for token, _ in stretch]) for _, stretch in stretches)
 
     def _decode(self, tokens: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(tokens, skip_special_tokens=self.config.skip_special_tokens))
+        return decode(self.tokenizer, tokens, skip_special_tokens=self.config.skip_special_tokens)

@@ -22,6 +22,7 @@ from algorithms.envs.tools.records import Action, Response
 from algorithms.envs.turn_format import TurnFormat
 from algorithms.envs.turn_text import TurnText
 from algorithms.episode import Turn
+from algorithms.images.prompt_format import image_format_of
 from algorithms.system.awaiting import when_done
 from algorithms.system.control import Stopped
 
@@ -58,13 +59,16 @@ class UserEnvironment(MultiTurn):
     @contextlib.contextmanager
     def sessions(self, starts: Sequence[Start], on_progress: Callable[[], None]) -> Iterator[list[EnvSession]]:
         instances: dict[int, EnvInstance] = {}  # by the index of each episode
+        image_format = image_format_of(self.text.tokenizer)
 
         def reset(indices: Sequence[int]) -> list[Future[Any]]:
             futures = []
             for index in indices:
                 example = starts[index].example
-                instances[index] = instance = EnvInstance(self.spec, self.timeout_seconds)
-                futures.append(instance.thread.submit(instance.reset, example.columns | {"prompt": example.prompt}))
+                instances[index] = instance = EnvInstance(self.spec, self.timeout_seconds, image_format)
+                futures.append(
+                    instance.thread.submit(instance.reset, example.user_columns | {"prompt": example.prompt})
+                )
             _wait_for(futures, on_progress)
             return futures
 

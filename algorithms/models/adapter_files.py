@@ -1,7 +1,7 @@
 """Load a folder of PEFT adapters so that all its weights apply. PEFT itself skips those that it finds no layer for.
 
-The usual cause is a model that wraps its language model, as Qwen3.5 does. We train the inner one alone, whose layers
-are model.layers, while servers and other trainers load the whole, where they are model.language_model.layers.
+The usual cause is a model that wraps its language model, as Qwen3.5 does. On text we train the inner one alone, whose
+layers are model.layers. With images, and in servers and other trainers, they are model.language_model.layers.
 """
 
 import re
@@ -13,7 +13,9 @@ import torch
 import transformers
 from peft import PeftConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
+
+from algorithms.models.vision.families import auto_class
 
 
 def empty_model(base: str | Path, trust_remote_code: bool, *, as_named: bool = False) -> Any:
@@ -24,7 +26,11 @@ def empty_model(base: str | Path, trust_remote_code: bool, *, as_named: bool = F
     config = AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
     named = getattr(transformers, (config.architectures or [""])[0], None) if as_named else None
     with torch.device("meta"):
-        return named(config) if named else AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        return (
+            named(config)
+            if named
+            else auto_class(config, "off").from_config(config, trust_remote_code=trust_remote_code)
+        )
 
 
 def with_adapters(model: Any, adapter: str, device: str = "cpu") -> Any:
@@ -72,6 +78,10 @@ def _settings(model: Any, adapter: str) -> tuple[Any, dict[str, str] | None]:
     """Return the adapters' PEFT config, adjusted to `model`, and the key mapping that renames their weights, if any."""
     config = PeftConfig.from_pretrained(adapter)
     if hasattr(model.base_model, "language_model"):
+        if isinstance(targets := getattr(config, "target_modules", None), set | list):
+            config.target_modules = {re.sub(r"^model\.layers\.", "layers.", name) for name in targets}
+        return config, {r"^model\.(layers|embed_tokens)\.": r"model.language_model.\1."}
+    if hasattr(model.base_model, "text_model"):
         return config, None
     _shorten_targets(config, "model.language_model.")
     return config, {r"^model\.language_model\.": "model."}

@@ -1,6 +1,7 @@
 """Load a model as the settings describe it: precision, quantisation, adapters and checkpointing."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,23 +9,33 @@ from peft import LoraConfig as PeftLoraConfig
 from peft import get_peft_model
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from algorithms.config.job import ModelFiles
 from algorithms.config.model import LoraConfig, ModelConfig
+from algorithms.images.store import ImageStore, temporary_store
 from algorithms.models.adapter_files import with_adapters
 from algorithms.models.experts import bare_parameters
+from algorithms.models.vision.families import VISIONS, auto_class, load_image_format, tower_pattern
+from rewards.atomic_files import read_json
 from rewards.errors import InputError
 
 HOST = torch.device("cpu")
 
 
-def load_tokenizer(folder: str, config: ModelConfig) -> Any:
-    """Load a tokenizer with the configured chat template. Without a padding token, it pads with its EOS token."""
+def load_tokenizer(folder: str, config: ModelConfig, images: ImageStore | None = None) -> Any:
+    """Load a tokenizer with the configured chat template. Without a padding token, it pads with its EOS token.
+
+    That of a model that sees gets its `image_format`, whose files are in `images`, or else in a temporary folder.
+    """
     tokenizer = AutoTokenizer.from_pretrained(
         folder, trust_remote_code=config.trust_remote_code, **config.tokenizer_kwargs
     )
+    if config.vision != "off" and (found := load_image_format(folder, config, images or temporary_store())):
+        tokenizer.image_format = found
+        of_the_processor = read_json(Path(folder, "chat_template.json")) or {}
+        tokenizer.chat_template = of_the_processor.get("chat_template", tokenizer.chat_template)
     if config.chat_template is not None:
         tokenizer.chat_template = config.chat_template or None
     if tokenizer.pad_token is None:
@@ -40,7 +51,8 @@ def load_base_model(config: ModelConfig, files: ModelFiles, device: torch.device
     dtype = getattr(torch, config.dtype)
     device = HOST if to_shard else device
     options: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
-    if getattr(AutoConfig.from_pretrained(files.weights, **options).get_text_config(), "attn_logit_softcapping", None):
+    shape = AutoConfig.from_pretrained(files.weights, **options)
+    if getattr(shape.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
     if config.quantization == "4bit":
         options["quantization_config"] = BitsAndBytesConfig(
@@ -48,10 +60,19 @@ def load_base_model(config: ModelConfig, files: ModelFiles, device: torch.device
         )
     elif config.quantization == "8bit":
         options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
-    model = AutoModelForCausalLM.from_pretrained(files.weights, dtype=dtype, device_map={"": device}, **options)
+    loader = auto_class(shape, config.vision)
+    model = loader.from_pretrained(files.weights, dtype=dtype, device_map={"": device}, **options)
+    freeze_the_tower(model, config.vision)
     if getattr(model.config, "output_router_logits", False):  # it would compute a balancing loss at every token
         model.config.output_router_logits = False
     return model
+
+
+def freeze_the_tower(model: Any, vision: str) -> None:
+    """Keep a model's vision tower from being trained, if the setting `model.vision` says so."""
+    if vision == "frozen" and model.config.model_type in VISIONS:
+        for module in VISIONS[model.config.model_type](model).modules:
+            module.requires_grad_(False)
 
 
 def switch_dropout_off(model: Any) -> Any:
@@ -74,7 +95,7 @@ def load_trainable_model(
     if not config.lora.r:
         return model
     torch.manual_seed(seed)
-    model = switch_dropout_off(add_adapters(model, config.lora))
+    model = switch_dropout_off(add_adapters(model, config.lora, config.vision))
     # Saved adapters then name their base by its Hub name and commit, not by a folder in one user's cache.
     saved = model.peft_config["default"]
     saved.base_model_name_or_path = files.weights if files.pinned else config.path
@@ -82,14 +103,20 @@ def load_trainable_model(
     return model
 
 
-def add_adapters(model: Any, lora: LoraConfig) -> Any:
-    """Wrap a model in new LoRA adapters. Raises InputError if they target the output head."""
+def add_adapters(model: Any, lora: LoraConfig, vision: str = "off") -> Any:
+    """Wrap a model in new LoRA adapters. Raises InputError if they target the output head.
+
+    `vision` is the setting `model.vision`: a frozen vision tower gets none.
+    """
     settings = PeftLoraConfig(
         task_type="CAUSAL_LM",
         r=lora.r,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         **_targets(model, lora),
+        exclude_modules=tower_pattern(model.config)
+        if vision == "frozen" and model.config.model_type in VISIONS
+        else None,
         use_rslora=lora.use_rslora,
         use_dora=lora.use_dora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),  # GPT-2's are transposed
@@ -125,15 +152,21 @@ def _targets(model: Any, lora: LoraConfig) -> dict[str, Any]:
     return {"target_modules": [name for name in wanted if name not in bare], "target_parameters": parameters or None}
 
 
-def decoder_layers(model: Any) -> list[Any]:
-    """The repeated blocks of a transformers model, which are checkpointed and sharded one by one."""
+def repeated_blocks(model: Any) -> list[Any]:
+    """The layers of a transformers model and of any vision tower, which are checkpointed one by one."""
     classes = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     return [layer for layer in model.modules() if type(layer).__name__ in classes]
 
 
+def decoder_layers(model: Any) -> list[Any]:
+    """The layers of a transformers model without those of a vision tower. ZeRO-3 shards them one by one."""
+    of_the_decoder = set(model.get_decoder().modules())
+    return [layer for layer in repeated_blocks(model) if layer in of_the_decoder]
+
+
 def recompute_layers_in_backward(model: Any) -> None:
-    """Enable gradient checkpointing of each decoder layer. transformers' own needs train mode, and so dropout."""
-    for layer in decoder_layers(model):
+    """Enable gradient checkpointing of each layer. transformers' own needs train mode, and so dropout."""
+    for layer in repeated_blocks(model):
         layer.forward = _checkpointed(layer.forward)
 
 

@@ -43,6 +43,6 @@ def tokens_of_rows(rows: Sequence[Pair], *, shared: bool) -> int:
     lengths = [len(row.prompt) + len(row.completion) - 1 for row in rows]
     if not shared or len(rows) == 1:
         return len(rows) * max(lengths)
-    prefixes = sorted(row.prompt.key[:-1] for row in rows)
+    prefixes = sorted(row.prompt.tokens[:-1] for row in rows)
     saved = sum(map(common_length, prefixes, prefixes[1:]))
     return sum(lengths) - saved + saved // KEYS_PER_TOKEN

@@ -36,13 +36,13 @@ def on_both_sides(
 
     `run` gives tensors of [pairs, longest completion]. A pair that crosses the switch is in both of its calls.
     """
-    cuts = [min(short_tokens(prompt, switch), len(completion)) for prompt, completion, _ in pairs]
+    cuts = [min(short_tokens(prompt, switch), len(completion)) for prompt, completion, *_ in pairs]
     short = {row: pair._replace(completion=pair.completion[: cuts[row]]) for row, pair in enumerate(pairs) if cuts[row]}
     long = {row: pair for row, pair in enumerate(pairs) if cuts[row] < len(pair.completion)}
     pieces: dict[str, list[list[Tensor]]] = {}
     for side in filter(None, (short, long)):
         for name, values in run(list(side.values())).items():
             rows = pieces.setdefault(name, [[] for _ in pairs])
-            for (row, (_, completion, _)), found in zip(side.items(), values, strict=True):
+            for (row, (_, completion, *_)), found in zip(side.items(), values, strict=True):
                 rows[row].append(found[0 if side is short else cuts[row] : len(completion)])
     return {name: pad_sequence(list(map(torch.cat, rows)), True) for name, rows in pieces.items()}

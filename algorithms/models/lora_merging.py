@@ -19,13 +19,14 @@ from algorithms.models.cpu_matmul import matmul_for_decoding
 
 
 @contextlib.contextmanager
-def merged_lora(model: nn.Module, rows: int) -> Iterator[None]:
+def merged_lora(model: Any, rows: int) -> Iterator[None]:
     """Within the block, run the model in inference mode, with LoRA merged into a copy of its float32 weights.
 
-    `rows` is the batch size for which the matmuls are prepared.
+    `rows` is the batch size for which the matmuls are prepared. A vision tower is left as it is, since the update reads
+    the features that it computes here.
     """
     with contextlib.ExitStack() as stack:
-        for layer in _outermost_linear_layers(model):
+        for layer in _outermost_linear_layers(nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])):
             base: Any = layer.get_base_layer() if isinstance(layer, lora.Linear) else layer
             is_plain = type(base) in (nn.Linear, Conv1D) and base.weight.dtype == torch.float32
             if is_plain and (weight := _weight_of(layer, base)) is not None:

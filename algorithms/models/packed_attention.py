@@ -15,13 +15,15 @@ from algorithms.models.attention import causal_attention
 from algorithms.models.kernels import disagreement, random_inputs
 from algorithms.models.packing import PackedRow
 from algorithms.models.pairs import Pair
+from algorithms.models.recurrent.delta_net import Projected
+from algorithms.models.recurrent.tree import SegmentTree
 from algorithms.system.device import has_flash_attention
 from algorithms.system.slow_paths import fall_back
 from algorithms.system.transfers import upload, upload_integers
 
 
 class PackedLayout:
-    """Computes attention over a prefix tree of prompts and completions that is packed into one token sequence.
+    """Computes attention and recurrence over a prefix tree of prompts and completions, packed into one token sequence.
 
     Each segment (a node of the tree) sees its ancestors' tokens and, causally, its own.
     """
@@ -35,6 +37,13 @@ class PackedLayout:
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         return (self.in_one_call if can_attend_in_one_call(query, value) else self.by_segment)(query, key, value, scale)
+
+    def recur(self, layer: nn.Module, inputs: Projected) -> Tensor:
+        return self._tree.run(layer, inputs)[0]
+
+    @functools.cached_property
+    def _tree(self) -> SegmentTree:
+        return SegmentTree(self.row.segments, self.row.paths, len(self.row.tokens), self.device)
 
     def by_segment(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Attend over a packed prefix tree with one call per segment (a node of the tree).

@@ -2,15 +2,22 @@
 
 from typing import Any
 
+from algorithms.models.recurrent.delta_net import has_delta_layers
+from algorithms.models.vision.families import VISIONS
+
 _RECURRENT_KEYS = ("mamba_d_state", "ssm_state_size", "state_size", "lru_width", "linear_conv_kernel_dim")
 _WINDOWED_LAYERS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 
 
-def obstacle_to_sharing(model_config: Any, max_length: int) -> str | None:
-    """Why plain causal attention over prompt and completion would be wrong for this model, or None if it is right."""
+def obstacle_to_sharing(model_config: Any, max_length: int, *, sees: bool = False) -> str | None:
+    """Why this model's completions cannot share a prompt, or None if they can. With `sees`, it reads images."""
     config = model_config.get_text_config()
     if getattr(config, "attn_logit_softcapping", None):
         return "it soft-caps attention scores"
+    if sees and VISIONS[model_config.model_type].attends_both_ways:
+        return "its image tokens attend both ways"
+    if has_delta_layers(model_config):
+        return None
     if obstacle := obstacle_to_packing(model_config):
         return obstacle
     for layer in sorted(_special_layers(config)):

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from algorithms.model_input import ModelInput
 
 
@@ -12,6 +14,7 @@ class Pair(NamedTuple):
     prompt: ModelInput
     completion: Sequence[int]
     temperature: float | None = None  # at which the completion was sampled. None: the policy's
+    routes: np.ndarray | None = None  # the experts that the sampler chose, [all tokens but the last, layers, top-k]
 
     @classmethod
     def of(cls, prompt_ids: Iterable[int], completion: Sequence[int]) -> "Pair":

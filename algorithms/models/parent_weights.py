@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from algorithms.config.job import ModelFiles
 from algorithms.models.adapter_files import with_adapters
 from algorithms.models.unbiased_merging import merge_without_bias
+from algorithms.models.vision.families import auto_class
 from algorithms.system.atomic_folders import appearing_whole, link_or_copy
 from algorithms.system.run_folder import holds_step, model_files_in
 from rewards.errors import RunError
@@ -60,9 +61,10 @@ def inherit(files: ModelFiles, trust_remote_code: bool) -> None:
 
 
 def merged(base: str, adapter: str, precision: str, trust_remote_code: bool) -> Any:
-    """Load the base model, with the adapters merged into its weights."""
+    """Load the base model and any vision tower, with the adapters merged into its weights."""
     dtype = getattr(torch, precision)
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype, trust_remote_code=trust_remote_code)
+    loader = auto_class(AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code))
+    model = loader.from_pretrained(base, dtype=dtype, trust_remote_code=trust_remote_code)
     adapted = with_adapters(model, adapter)
     ends = model.get_input_embeddings(), model.get_output_embeddings()
     embeddings, head = (getattr(layer, "base_layer", layer) for layer in ends)

@@ -14,6 +14,7 @@ from trl.kernels import ChunkedLogProbFunction
 
 from algorithms.models import attention
 from algorithms.models.experts import load_balancing_loss
+from algorithms.models.inputs import Rows, TextInputs
 from algorithms.models.kernels import vocabulary_tile
 from algorithms.models.logits import Logits
 from algorithms.models.long_episodes import in_bounded_passes
@@ -21,7 +22,9 @@ from algorithms.models.longrope import on_both_sides, rope_switch
 from algorithms.models.packed_attention import PackedLayout
 from algorithms.models.packing import PackedRow
 from algorithms.models.pairs import Pair, Scored
-from algorithms.system.transfers import upload_integers
+from algorithms.models.recurrent.delta_net import follow_layouts
+from algorithms.models.routing_replay import packed_routes, padded_routes
+from algorithms.system.transfers import upload, upload_integers
 
 SUPPORT_TILE = 128  # tokens whose whole rows of logits exist at a time
 
@@ -56,7 +59,9 @@ class Policy(nn.Module):
         self.model = model
         self.temperature = temperature
         self.max_pass_tokens = math.inf  # beyond these, the rows of one episode take several passes
-        self._own_attention = model.config._attn_implementation
+        self.inputs = TextInputs()
+        self.before_a_pass: Callable[[], None] = lambda: None  # under ZeRO-3, gathers the weights outside the layers
+        self._own_attention = model.config.get_text_config()._attn_implementation
         head = model.get_output_embeddings().weight
         self.vocabulary = int(head.size(0))
         self.value_head = None
@@ -85,7 +90,10 @@ class Policy(nn.Module):
 
     def share_prefix(self, on: bool) -> None:
         """Switch between attention that runs each shared prefix once, and the model's own attention."""
-        self.language_model.set_attn_implementation(attention.NAME if on else self._own_attention)
+        name = attention.NAME if on else self._own_attention
+        model = self.language_model
+        model.set_attn_implementation({"text_config": name} if "text_config" in model.config.sub_configs else name)
+        follow_layouts(model)
 
     def forward(
         self,
@@ -103,7 +111,8 @@ class Policy(nn.Module):
         """
 
         def heads(states: Tensor, distinct: list[Pair], found: Any, scored: Tensor) -> dict[str, Tensor]:
-            targets = self.tensor([token for pair in distinct for token in pair.completion])
+            # An image in an observation is never predicted, so any id serves for its tokens.
+            targets = self.tensor([max(token, 0) for pair in distinct for token in pair.completion])
             lengths = [len(pair.completion) for pair in distinct]
             spans = _spans_by_temperature(distinct, temperature or self.temperature)
             logprobs, entropy = self._head_at(spans, states, targets)
@@ -153,56 +162,68 @@ class Policy(nn.Module):
 
     def _forward(self, pairs: Sequence[Pair], heads: Heads, balance: bool) -> dict[str, Tensor]:
         # A confident policy writes the same completion many times over. Those run once too.
-        keys = [(pair.prompt.key, tuple(pair.completion), pair.temperature) for pair in pairs]
+        keys = [(pair.prompt.tokens, tuple(pair.completion), pair.temperature) for pair in pairs]
         by_key = dict(zip(keys, pairs, strict=True))
         numbers = {key: number for number, key in enumerate(by_key)}
         rows = self.tensor([numbers[key] for key in keys])
         distinct = list(by_key.values())
-        inputs, scored = self._shared_inputs(distinct) if self.shares_prefix else self._ordinary_inputs(distinct)
-        found = self._body(**inputs, **({"output_router_logits": True} if balance else {}))
+        tokens, options, scored = self._shared_row(distinct) if self.shares_prefix else self._ordinary_rows(distinct)
+        found = self._body(tokens, **options, **({"output_router_logits": True} if balance else {}))
         outputs = heads(found.last_hidden_state.flatten(0, 1).index_select(0, scored), distinct, found, scored)
         lengths = [len(pair.completion) for pair in distinct]
         # Not x[rows], whose backward pass adds in an order that varies from run to run.
         return {name: pad_sequence(x.split(lengths), True).index_select(0, rows) for name, x in outputs.items()}
 
-    def _shared_inputs(self, pairs: Sequence[Pair]) -> tuple[dict[str, Any], Tensor]:
-        """Pack the pairs into one row in which each shared prefix occurs once.
+    def _shared_row(self, pairs: Sequence[Pair]) -> tuple[Rows, dict[str, Any], Tensor]:
+        """Pack the pairs into one row of tokens in which each shared prefix occurs once.
 
-        Also returns the indices of the hidden states that predict the completions' tokens.
+        Also returns the forward pass's options, and the indices of the hidden states that predict the completions.
         """
         row = PackedRow.of(pairs)
-        inputs = {"input_ids": self.tensor([row.tokens]), "position_ids": self.tensor([row.positions])}
-        return inputs | {"layout": PackedLayout(row, self.device)}, self.tensor(row.scored)
+        positions = upload(self.inputs.packed_positions(row), self.device)
+        options: dict[str, Any] = {"position_ids": positions, "layout": PackedLayout(row, self.device)}
+        if any(pair.routes is not None for pair in pairs):
+            options["routes"] = upload(packed_routes(row, pairs), self.device)
+        return [row.tokens], options, self.tensor(row.scored)
 
-    def _ordinary_inputs(self, pairs: Sequence[Pair]) -> tuple[dict[str, Any], Tensor]:
-        """Give each pair a row, padded at its end where no causal model can see it.
+    def _ordinary_rows(self, pairs: Sequence[Pair]) -> tuple[Rows, dict[str, Any], Tensor]:
+        """Give each pair a row of tokens, which will be padded at its end where no causal model can see it.
 
-        Also returns the indices of the hidden states that predict the completions' tokens.
+        Also returns the forward pass's options, and the indices of the hidden states that predict the completions.
         """
-        rows = pad_sequence([self.tensor([*prompt.tokens, *completion[:-1]]) for prompt, completion, _ in pairs], True)
+        rows = [[*pair.prompt.tokens, *pair.completion[:-1]] for pair in pairs]
+        width = max(map(len, rows))
         scored = [
-            row * rows.size(1) + len(prompt) - 1 + at
-            for row, (prompt, completion, _) in enumerate(pairs)
-            for at in range(len(completion))
+            row * width + len(pair.prompt) - 1 + at
+            for row, pair in enumerate(pairs)
+            for at in range(len(pair.completion))
         ]
-        return {"input_ids": rows}, self.tensor(scored)
+        options = {}
+        if any(pair.routes is not None for pair in pairs):
+            options["routes"] = upload(padded_routes(pairs, width), self.device)
+        return rows, options, self.tensor(scored)
 
-    def _body(self, **inputs: Any) -> Any:
-        """Run the model up to its last hidden states, without the output head."""
-        return self.language_model.base_model(**inputs, use_cache=False)
+    def _body(self, rows: Rows, **options: Any) -> Any:
+        """Run the model over rows of token ids up to its last hidden states, without the output head."""
+        self.before_a_pass()
+        anchor = self.inputs.gradient_anchor(rows)
+        found = self.language_model.base_model(**self.inputs.of(rows, self.device), **options, use_cache=False)
+        if isinstance(anchor, Tensor):
+            found.last_hidden_state = found.last_hidden_state + anchor
+        return found
 
     def run_through(
-        self, tokens: Sequence[int], layout: attention.Layout | None = None, positions: Sequence[int] | None = None
+        self, tokens: Sequence[int], layout: attention.Layout | None = None, positions: Tensor | None = None
     ) -> None:
         """Run tokens only for their side effects: the keys that the layout caches, or what a hook captures.
 
-        Without `layout` and `positions` they are one sequence, from its start.
+        Without `layout` and `positions`, which `inputs.positions` gives, they are one sequence from its start.
         """
         if self.shares_prefix and layout is None:
             layout = PackedLayout(PackedRow.of([Pair.of(tokens[:1], [*tokens[1:], 0])]), self.device)
+        positions = self.inputs.positions(tokens) if positions is None else positions
         shared = {"layout": layout} if layout else {}
-        position_ids = self.tensor([positions or range(len(tokens))])
-        self._body(input_ids=self.tensor([tokens]), position_ids=position_ids, **shared)
+        self._body([tokens], position_ids=upload(positions, self.device), **shared)
 
     def next_logits(self, tokens: Tensor, positions: Tensor, layout: attention.Layout) -> Tensor:
         """One decoding step through transformers' forward pass: [tokens] in, [tokens, vocabulary] out."""

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from algorithms.images.tokens import without_images
 from algorithms.models.packing_obstacles import obstacle_to_sharing
 from algorithms.models.pairs import Pair
 from algorithms.models.policy import Policy
+from algorithms.models.vision.vision import Vision
 from algorithms.system.slow_paths import fall_back
 from rewards.errors import RunError, describe
 
@@ -17,7 +19,7 @@ def choose_attention(policy: Policy, text_ids: list[int], max_length: int, *, tr
     `try_sharing` allows it. `text_ids` is any text of the kind that the model will see, for the comparison, and
     `max_length` is the run's longest sequence.
     """
-    ids = (text_ids * 32)[: min(32, max_length)]
+    ids = (without_images(text_ids) * 32)[: min(32, max_length)]
     quarter = max(1, len(ids) // 4)
     prompt = ids[:quarter]
     pairs = [
@@ -37,7 +39,7 @@ def choose_attention(policy: Policy, text_ids: list[int], max_length: int, *, tr
         return None if error < tolerance else f"its log-probabilities come out {error:.2g} from the plain forward's"
 
     if try_sharing:
-        obstacle = obstacle_to_sharing(policy.model.config, max_length)
+        obstacle = obstacle_to_sharing(policy.model.config, max_length, sees=isinstance(policy.inputs, Vision))
         if obstacle is None:
             try:
                 policy.share_prefix(True)

@@ -27,7 +27,7 @@ def load_reference(actor: Actor, files: ModelFiles | None) -> Frozen | None:
 
         def without_adapters(pairs: Sequence[Scored]) -> Tensor:
             with policy.model.disable_adapter():
-                return policy.forward(pairs).logprobs
+                return policy.forward(_changed(pairs, _without_routes)).logprobs
 
         return without_adapters
     return FrozenModel(actor, files or actor.files)
@@ -48,12 +48,19 @@ class FrozenModel:
         return self.policy.logits(self.policy.hidden_states(self._readable(pairs)), counted)
 
     def _readable(self, pairs: Sequence[Scored]) -> Sequence[Scored]:
-        """Clamp token ids to this model's vocabulary, since the policy's embeddings may be padded further."""
+        """Drop the sampler's routing, and clamp ids to this model's vocabulary, since the policy's may be larger."""
+        pairs = _changed(pairs, _without_routes)
         if self.has_every_id:
             return pairs
         last = self.policy.vocabulary - 1
+        return _changed(pairs, lambda row: row._replace(completion=[min(token, last) for token in row.completion]))
 
-        def clamped(row: Pair) -> Pair:
-            return row._replace(completion=[min(token, last) for token in row.completion])
 
-        return [JoinedPairs([clamped(row) for row in pair.rows]) for pair in pairs]
+def _without_routes(row: Pair) -> Pair:
+    """A frozen model is another network than the sampler, so its own routers choose its experts."""
+    return row._replace(routes=None)
+
+
+def _changed(pairs: Sequence[Scored], change: Callable[[Pair], Pair]) -> list[Scored]:
+    """Apply `change` to each prompt-completion pair, also within an episode that has several."""
+    return [change(pair) if isinstance(pair, Pair) else JoinedPairs([*map(change, pair.rows)]) for pair in pairs]

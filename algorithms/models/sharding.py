@@ -1,7 +1,8 @@
 """Shard weights for ZeRO-3: each rank keeps a slice of every layer, and the ranks gather a layer when it runs.
 
 So every forward pass is a collective, and all ranks must run equally many. The weights outside the layers, which are
-the embeddings and the heads, stay whole between optimiser steps, since the fused output head reads them directly.
+the embeddings, the heads and a vision tower, stay whole between optimiser steps: the fused output head reads its own
+directly, and ranks run the tower for different numbers of images.
 """
 
 import contextlib
@@ -15,11 +16,11 @@ from algorithms.models.loading import decoder_layers
 from algorithms.system.distributed import DistributedContext
 
 
-def shard(owner: nn.Module, model: Any, device: torch.device) -> None:
+def shard(owner: nn.Module, model: Any, device: torch.device) -> Callable[[], None]:
     """Shard the weights of `owner` from the host over the ranks' devices, a weight at a time.
 
     `model` is the transformers model inside `owner`. The hooks added here gather each layer until a DeepSpeed engine
-    takes over, which for a frozen model never happens.
+    takes over, which for a frozen model never happens. Returns a function that gathers the weights outside the layers.
     """
     from algorithms.system.uncompiled_deepspeed import deepspeed
 
@@ -33,10 +34,12 @@ def shard(owner: nn.Module, model: Any, device: torch.device) -> None:
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
     deepspeed.zero.Init(module=owner, dtype=model.dtype, mem_efficient_linear=False)
-    model.get_decoder().register_forward_pre_hook(lambda *_: _keep_whole(outer))
+    for body in {model.base_model, model.get_decoder()}:
+        body.register_forward_pre_hook(lambda *_: _keep_whole(outer))
     for layer in layers:
         layer.register_forward_pre_hook(_before_layer)
         layer.register_forward_hook(_after_layer, always_call=True)
+    return lambda: _keep_whole(outer)
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -41,7 +41,7 @@ def rehearse(order: Order, folder: Path) -> RehearsalResult:
 
     def train(job: Job, pause_at: int | None) -> None:
         with gpu:
-            runners.run(job, ranks, MeasuringControl(pause_at=pause_at, gpu=gpu), rehearsed_parts(meter))
+            runners.run(job, ranks, MeasuringControl(pause_at=pause_at, gpu=gpu), rehearsed_parts(meter, order))
 
     with contextlib.suppress(Stopped):
         train(with_full_micro_batches(job, order), job.sizes.max_steps - 1)

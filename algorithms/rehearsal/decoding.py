@@ -132,20 +132,22 @@ class SkippingBatch(ContinuousBatch):
         # Between its two kernels, attention writes and reads its partial result, and it reads its queries again.
         queries = max(heads.queries * heads.key_size * heads.dtype.itemsize for heads in cache.heads)
         between_kernels = 3 * len(ready) * len(cache.own) * queries
+        states = 2 * len(ready) * cache.states.bytes_per_sequence  # read and written
         return DecodingCost(
             ops=gpu.ops - ops,
             syncs=gpu.syncs.total() - syncs,
             is_graphed=self.fused_step.decoder.is_ours,
             moved_bytes=gpu.moved - moved + between_kernels + read_tokens * cache.bytes_per_token,
-            least_bytes=self._weights_read() + least_tokens * cache.bytes_per_token,
+            least_bytes=self._weights_read() + least_tokens * cache.bytes_per_token + states,
         )
 
     def _weights_read(self) -> int:
-        """The bytes of the weights that a decoding step must read: all but an embedding table that is not the head."""
+        """The bytes of the weights that a decoding step must read: all but a vision tower's, and untied embeddings."""
         model = self.policy.language_model
+        weights = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
         embeddings = model.get_input_embeddings().weight
         unread = 0 if embeddings is model.get_output_embeddings().weight else embeddings.nbytes
-        return sum(getattr(one, "ds_numel", one.numel()) * one.element_size() for one in model.parameters()) - unread
+        return sum(getattr(one, "ds_numel", one.numel()) * one.element_size() for one in weights) - unread
 
 
 class AbsentVllm:

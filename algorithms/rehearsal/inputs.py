@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -16,6 +17,8 @@ from algorithms.config.evaluation import METRICS, PERPLEXITY
 from algorithms.config.job import Job, ModelFiles, Recipe
 from algorithms.data.examples import Example
 from algorithms.data.stored import EXAMPLES, Writer
+from algorithms.images.store import IMAGES, ImageStore
+from algorithms.images.tokens import ImageTokens
 from algorithms.rehearsal.records import Order
 from rewards.config import Component
 from rewards.rubric import is_built_in, needs_of, signals_of
@@ -146,6 +149,7 @@ def _recipe(order: Order) -> Recipe:
 def _write_examples(order: Order, folder: Path) -> None:
     recipe = order.recipe
     writer = Writer(folder)
+    images = ImageStore(folder / IMAGES)
     one_batch = math.ceil(order.sizes.generation_batch * order.ranks / recipe.eval.num_samples)
     splits = ["train"] * recipe.train.prompts_per_step + ["held_out"] * min(order.held_out, one_batch)
     gold = [1] * recipe.rollout.room_after(order.prompt_tokens)
@@ -154,6 +158,15 @@ def _write_examples(order: Order, folder: Path) -> None:
         is_short = recipe.rollout.max_total_length and number in (1, recipe.train.prompts_per_step + 1)
         ids = [*itertools.islice(distinct_tokens(number), 2 if is_short else order.prompt_tokens)]
         text = " ".join(WORDS[token] for token in ids)
+        if order.image_tokens and not is_short:
+            ids[1 : 1 + order.image_tokens] = _made_up_image(number, order.image_tokens, images).ids
         columns = {"document": text, "summary": " ".join(WORDS[token] for token in gold)}
-        writer.add(split, Example(f"row {number}", text, columns, ids, demonstration=[ids, gold]))
+        writer.add(split, Example(f"row {number}", text, columns, ids, demonstration=[ids, gold], images=images))
     writer.finish({"search": ["a passage"]})
+
+
+def _made_up_image(number: int, tokens: int, store: ImageStore) -> ImageTokens:
+    """Store an image that differs for each `number`, and return it as a grid of so many tokens."""
+    digest = store.add(Image.frombytes("L", (4, 1), number.to_bytes(4))).digest
+    rows = max(size for size in range(1, math.isqrt(tokens) + 1) if not tokens % size)
+    return ImageTokens(digest, rows, tokens // rows)

@@ -6,6 +6,7 @@ They are for the rehearsal's own process, and are never undone.
 import contextlib
 import functools
 import io
+import os
 import pickle
 from collections.abc import Callable
 from pathlib import Path
@@ -33,6 +34,8 @@ def patch_libraries(gpu: MetaGpu, ranks: int, device_bytes: float) -> None:
     dist.init_process_group("fake", rank=ranks - 1, world_size=ranks, store=FakeStore())
     _cuda(gpu)
     _kernels()
+    _delta_rule()
+    os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"  # its check of the image tokens' count reads their values
     _deepspeed(gpu, device_bytes)
     _files(gpu)
 
@@ -105,6 +108,40 @@ def _kernels() -> None:
     for in_place in ("_forward_tile", "_backward_tile", "_addmm_fp32"):
         replace(f"{chunked_logprob.__name__}.{in_place}", _nothing)
     replace("torch.optim.adam._device_dtype_check_for_fused", _nothing)
+
+
+class _DeltaRule(torch.autograd.Function):
+    """Takes the memory of flash-linear-attention's chunked delta rule: its inputs, and a matrix for every 64 tokens."""
+
+    @staticmethod
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+        within_chunks = value.new_empty(*value.shape[:3], 64)
+        context.save_for_backward(query.clone(), key.clone(), value.clone(), *others, within_chunks)
+        _DeltaRule.work(key, value, copies=1)
+        matrix = value.new_empty(len(value), value.size(2), key.size(3), value.size(3), dtype=torch.float32)
+        return torch.empty_like(value), matrix
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> tuple[Tensor, ...]:
+        *inputs, _ = context.saved_tensors
+        gradients = tuple(map(torch.empty_like, inputs))
+        _DeltaRule.work(inputs[1], inputs[2], copies=2)
+        return gradients
+
+    @staticmethod
+    def work(key: Tensor, value: Tensor, copies: int) -> None:
+        value.new_empty(copies, value.numel() * (3 + key.size(3) // 64))
+
+
+def _delta_rule() -> None:
+    """Replace transformers' reference code for the gated delta rule, which a GPU job never runs."""
+
+    def rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
+        state = options.get("initial_state")
+        return _DeltaRule.apply(query, key, value, g, beta, *([] if state is None else [state]))
+
+    for kernel in ("chunk", "recurrent"):
+        replace(f"transformers.models.qwen3_5.modeling_qwen3_5.torch_{kernel}_gated_delta_rule", rule)
 
 
 def _deepspeed(gpu: MetaGpu, device_bytes: float) -> None:

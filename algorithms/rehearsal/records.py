@@ -22,6 +22,9 @@ class Order:
     offload_optimizer: bool = False
     shards_weights: bool = False
     auxiliary_files: dict[str, ModelFiles] = field(default_factory=dict)  # only configs and tokenizers are read
+    image_tokens: int = 0  # of `prompt_tokens`
+    tower_bytes: float = 0  # the plan's figure for the activations of a frozen vision tower
+    kept_tower_bytes: float = 0  # and for those that a trained one keeps of a prompt's images
 
 
 @dataclass(frozen=True)

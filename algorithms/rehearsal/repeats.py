@@ -26,7 +26,7 @@ class SkippingRepeats(list[list[int]]):
         syncs: dict[object, list[int]] = collections.defaultdict(list)  # of each pass that ran, by its shape
         for batch in super().__iter__():
             pairs = [self.pairs[index] for index in batch]
-            prompts = len({pair.prompt.key for pair in pairs})
+            prompts = len({pair.prompt.tokens for pair in pairs})
             seen = syncs[prompts, *((len(pair.prompt), len(pair.completion)) for pair in pairs)]
             if len(seen) == 2 and batch is not self[-1]:
                 self.gpu.add_skipped_syncs(seen[-1])

@@ -15,7 +15,9 @@ import torch
 from algorithms.config.job import Optimization
 from algorithms.models.policy import Policy
 from algorithms.rehearsal.decoding import AbsentVllm, DecodingMeter, SkippingEngine
+from algorithms.rehearsal.images import AbsentTower
 from algorithms.rehearsal.meta_gpu import MetaGpu
+from algorithms.rehearsal.records import Order
 from algorithms.rehearsal.repeats import SkippingPasses
 from algorithms.runtime.parts import Parts
 from algorithms.system.checkpoints import Checkpoints
@@ -92,7 +94,7 @@ class _LazyExecutor(Executor):
         return _LazyFuture(functools.partial(work, *args, **kwargs))
 
 
-def rehearsed_parts(meter: DecodingMeter) -> Parts:
+def rehearsed_parts(meter: DecodingMeter, order: Order) -> Parts:
     """Return the constructors of engines, optimiser, micro-batch runner and checkpoints for a simulated GPU."""
 
     def last_ranks_learner(policy: Policy, settings: Optimization, ranks: DistributedContext) -> Learner:
@@ -108,5 +110,6 @@ def rehearsed_parts(meter: DecodingMeter) -> Parts:
         create_learner=last_ranks_learner,
         passes=functools.partial(SkippingPasses, gpu=meter.gpu),
         checkpoints=checkpoints,
+        image_encoder=functools.partial(AbsentTower, order),
         background=_LazyExecutor,
     )

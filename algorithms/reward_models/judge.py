@@ -25,7 +25,7 @@ from rewards.judge.config import LOCAL_REPLY_TOKENS
 def judge_recipe(recipe: Recipe) -> Recipe:
     """The run's settings with the local judge in the policy's place: frozen, and in the policy's precision."""
     settings = recipe.reward.judge
-    model = ModelConfig(path=settings.path or "", dtype=recipe.model.dtype, lora=LoraConfig())
+    model = ModelConfig(path=settings.path or "", dtype=recipe.model.dtype, vision="off", lora=LoraConfig())
     rollout = RolloutConfig(settings.max_tokens or LOCAL_REPLY_TOKENS, temperature=settings.temperature or 1.0)
     return replace(recipe, model=model, algo=AlgoConfig(), rollout=rollout)
 

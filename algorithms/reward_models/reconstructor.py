@@ -38,6 +38,7 @@ def reconstructor_recipe(recipe: Recipe) -> Recipe:
         tokenizer=None,
         tokenizer_kwargs={},
         chat_template=None,
+        vision="off",
         chat_template_kwargs={},
     )
     sampling = {name: getattr(rollout, name) for name in ("top_k", "top_p", "min_p")}

@@ -110,6 +110,7 @@ def _turn(model_input: ModelInput, generation: Generation, step: StepResult) -> 
         tool_calls=step.tool_calls,
         tool_errors=step.tool_errors,
         signals=generation.signals,
+        routes=generation.routes,
     )
 
 

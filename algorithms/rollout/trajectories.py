@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from algorithms.config.rollout import RolloutConfig
 from algorithms.data.examples import Example
 from algorithms.engines.engine import Engine, Generation, Sampling, complete
@@ -30,6 +32,7 @@ def trajectory_of(episode: Episode, env: Environment, temperature: float | None 
         sampled=sampled,
         sampler_logprobs=[logprob for row in rows for logprob in row.logprobs],
         later_prompts={start: row.prompt for start, row in zip(ends, rows[1:], strict=False)},
+        routes=[np.concatenate(row.routes) for row in rows if row.routes],
         text=env.text.transcript(tokens, sampled),
         own_text=env.graded_text(turns),
         messages=[with_text_content(message) for message in episode.messages],

@@ -8,6 +8,7 @@ from algorithms.config.job import Job
 from algorithms.data.prompt_stream import PromptStream
 from algorithms.data.stored import Splits
 from algorithms.evaluation.evaluator import Evaluator
+from algorithms.images.store import IMAGES, ImageStore
 from algorithms.models.actor import Actor
 from algorithms.models.kernels import prepare_gpu
 from algorithms.models.parent_weights import inherit
@@ -59,6 +60,8 @@ def _load(
         sharded=job.shards_weights,
         critic=needs.critic,
         max_pass_tokens=job.sizes.micro_batch_tokens,
+        images=ImageStore(job.folder / IMAGES, (job.examples_file.with_name(IMAGES),)),
+        image_encoder=parts.image_encoder,
     )
     may_drop_a_step = not recipe.uses_stock_trl  # TRL's trainers cannot be stopped in the middle of one
     on_progress = control.stop_if_asked if may_drop_a_step else control.heartbeat

@@ -12,8 +12,9 @@ from algorithms.engines.engine import Engine
 from algorithms.engines.vllm import start
 from algorithms.engines.vllm.backend import Backend
 from algorithms.engines.vllm.engine import VllmEngine
-from algorithms.models.actor import Actor
+from algorithms.models.actor import Actor, EncoderMaker
 from algorithms.models.policy import Policy
+from algorithms.models.vision.encoder import ImageEncoder
 from algorithms.system.checkpoints import Checkpoints
 from algorithms.system.control import Control
 from algorithms.system.distributed import DistributedContext
@@ -33,12 +34,13 @@ class Parts:
     create_learner: Callable[[Policy, Optimization, DistributedContext], learner.Learner] = learner.create_learner
     passes: Callable[[DistributedContext, Control, int], Passes] = Passes
     checkpoints: Callable[[Path, DistributedContext, Control, int, int], Checkpoints] = Checkpoints
+    image_encoder: EncoderMaker = ImageEncoder
     background: Callable[[], Executor] = ThreadPoolExecutor  # for the early reference pass
 
     def start_engine(self, actor: Actor, job: Job, ranks: DistributedContext, control: Control) -> Engine:
         """Start the generation engine that samples from the policy: vLLM or the built-in one, as the job says."""
         sizes = job.sizes
         if sizes.engine == "vllm":
-            return VllmEngine(self.start_vllm(actor, job, ranks, control))
+            return VllmEngine(self.start_vllm(actor, job, ranks, control), actor.policy.inputs.unsampled_ids)
         engine = self.builtin_engine(actor.policy, sizes.generation_batch, sizes.folds)
         return ShardedEngine(engine, ranks, gathers=sizes.gathers) if job.shards_weights else engine

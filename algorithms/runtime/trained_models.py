@@ -83,7 +83,9 @@ def _trained_model(algorithm: Algorithm, role: str | None, actor: Actor, runtime
     reference = load_reference(actor, files.get(f"{role}_reference" if role else "reference"))
     named = [name for name in needs.all_frozen if f"algo.{name}" in files and not role]
     frozen = {name: FrozenModel(actor, files[f"algo.{name}"]) for name in named}
-    support = Support(recipe.rollout, runtime.ranks.device, actor.stop_ids) if job.sizes.engine == "vllm" else None
+    support = None
+    if job.sizes.engine == "vllm":
+        support = Support(recipe.rollout, runtime.ranks.device, actor.stop_ids, actor.policy.inputs.unsampled_ids)
     rollouts = RolloutBuilder(
         recipe=recipe,
         policy=actor.policy,

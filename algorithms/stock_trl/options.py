@@ -6,6 +6,7 @@ from typing import Any
 
 from algorithms.config.algo import AlgoConfig, PreferenceConfig
 from algorithms.data.examples import Example
+from algorithms.images.tokens import with_placeholders
 from rewards.errors import InputError, describe, suggest
 
 SAME_NAME = ("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "weight_decay", "max_grad_norm")
@@ -41,8 +42,7 @@ def build_trainer(
     datasets.disable_progress_bars()
     # The plan has dropped what is too long, so this length only says how much is packed into a row.
     longest = max(sum(map(len, example.demonstration or ())) for example in examples)
-    options = options | {"max_length": longest if algo.args.get("packing") else None} | algo.args
-    options.pop("assistant_only_loss", None)  # the plan has applied it, also to templates that TRL has no masks for
+    options = with_arguments(options, algo) | {"max_length": longest if algo.args.get("packing") else None}
     if isinstance(algo, PreferenceConfig):
         from algorithms.stock_trl.patches import DPOTrainer
 
@@ -54,10 +54,18 @@ def build_trainer(
     return trl.SFTTrainer(model, args=config, train_dataset=rows, processing_class=tokenizer)
 
 
+def with_arguments(options: dict[str, Any], algo: AlgoConfig) -> dict[str, Any]:
+    """A trainer's options, overridden by `algo.args`.
+
+    The plan has applied assistant_only_loss, also to templates that TRL has no masks for.
+    """
+    return options | {name: value for name, value in algo.args.items() if name != "assistant_only_loss"}
+
+
 def _imitation_row(example: Example) -> dict[str, Any]:
     prompt, target = example.demonstration or ([], [])
     return {
-        "input_ids": prompt + target,
+        "input_ids": with_placeholders(prompt + target, 0),  # only the trial of `check_options` brings images here
         "completion_mask": [0] * len(prompt) + (example.gold_mask or [1] * len(target)),
     }
 

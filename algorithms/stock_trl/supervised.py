@@ -5,7 +5,8 @@ from typing import Any
 from algorithms.config.algo import SupervisedConfig
 from algorithms.runtime.bookkeeper import Bookkeeper
 from algorithms.stock_trl.bridge import Bridge, common_options
-from algorithms.stock_trl.options import build_trainer
+from algorithms.stock_trl.images import SFTTrainerWithImages
+from algorithms.stock_trl.options import build_trainer, with_arguments
 
 
 class Supervised:
@@ -26,4 +27,10 @@ class Supervised:
             reference = actor.load_frozen(named or job.model_files).model
         options = common_options(runtime)
         examples = [prompt.example for prompt in runtime.one_epoch()]
-        bridge.train(build_trainer(self.config, options, actor.policy.model, reference, actor.tokenizer, examples))
+        if runtime.statistics.images.count:
+            trainer = SFTTrainerWithImages(
+                actor.policy, examples, with_arguments(options, self.config), actor.tokenizer
+            )
+        else:
+            trainer = build_trainer(self.config, options, actor.policy.model, reference, actor.tokenizer, examples)
+        bridge.train(trainer)

@@ -42,3 +42,12 @@ def link_or_copy(file: Path, folder: Path) -> None:
         os.link(file, folder / file.name)
     except OSError:  # another file system, or someone else's file
         shutil.copy(file, folder)
+
+
+def link_or_copy_folder(source: Path, parent: Path) -> None:
+    """Make a folder like `source` in `parent`, with links to its files or copies. Nothing is made if it is absent."""
+    if source.is_dir():
+        (parent / source.name).mkdir()
+        with os.scandir(source) as files:
+            for file in files:
+                link_or_copy(Path(file), parent / source.name)

@@ -41,7 +41,7 @@ def micro_batches(pairs: Sequence[Scored], ranks: DistributedContext, max_tokens
 
 def _shares_by_tokens(pairs: Sequence[Scored], count: int) -> list[Sequence[int]]:
     costs: list[float] = []
-    for prompt, members in itertools.groupby(pairs, key=lambda pair: pair.prompt.key):
+    for prompt, members in itertools.groupby(pairs, key=lambda pair: pair.prompt.tokens):
         group = list(members)
         costs += [len(pair.completion) + len(prompt) / len(group) for pair in group]
     middles = np.cumsum(costs) - np.array(costs) / 2
@@ -54,7 +54,7 @@ def _fill(pairs: Sequence[Scored], indices: Sequence[int], max_tokens: int, shar
         return tokens_in([pairs[index] for index in batch], shared) <= max_tokens
 
     batches: list[list[int]] = []
-    for _, members in itertools.groupby(indices, key=lambda index: pairs[index].prompt.key):
+    for _, members in itertools.groupby(indices, key=lambda index: pairs[index].prompt.tokens):
         group = list(members)
         # A group that fits stays whole, because each piece of a split group runs the prompt again.
         for piece in [group] if fits(group) else [[index] for index in group]:
@@ -72,5 +72,5 @@ def tokens_in(pairs: Sequence[Scored], shared: bool) -> int:
     """
     if not shared:
         return tokens_of_rows([row for pair in pairs for row in pair.rows], shared=False)
-    prefixes = sum(len(key) - 1 for key, _ in itertools.groupby(pair.prompt.key for pair in pairs))
+    prefixes = sum(len(prompt) - 1 for prompt, _ in itertools.groupby(pair.prompt.tokens for pair in pairs))
     return prefixes + sum(tokens_of_rows(pair.rows, shared=True) - len(pair.prompt) + 1 for pair in pairs)

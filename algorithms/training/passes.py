@@ -110,4 +110,4 @@ def _by_prompt(pairs: Sequence[Scored]) -> list[int]:
 
     Prompts with a common prefix, such as a database schema, then meet in a micro-batch.
     """
-    return sorted(range(len(pairs)), key=lambda index: pairs[index].prompt.key)
+    return sorted(range(len(pairs)), key=lambda index: pairs[index].prompt.tokens)

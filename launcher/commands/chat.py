@@ -1,10 +1,12 @@
 """`launch chat`: talk to a run's final model or checkpoint in the terminal."""
 
 import contextlib
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
@@ -45,6 +47,8 @@ def main(args: Namespace) -> int:
     saved = Saved.chosen(run, args.checkpoint)
     chat = _load(run, config, saved)
     warn(f"Run {run.id}, {saved.name}. /reset starts again, and Ctrl-D ends.")
+    if config.model.sees:
+        warn("/image FILE adds an image to your next message.")
     if len(chat.fields) > 1:
         warn("Its prompt template takes several columns, so your text is sent as you type it.")
     if config.envs or config.rollout.tools.use:
@@ -52,13 +56,23 @@ def main(args: Namespace) -> int:
     for line in _lines():
         if line.strip() == "/reset":
             chat.history = []
+            chat.attached = ""
         elif line.strip():
             try:
-                is_cut = chat.answer(line, lambda text: print(printable(text), end="", flush=True))
-                say(" [cut off]" if is_cut else "")
+                _take(line, chat)
             except InputError as error:
                 warn(f"error: {error}")
     return 0
+
+
+def _take(line: str, chat: "Chat") -> None:
+    """Attach the image that the user's line names, or else print the model's answer to that line."""
+    command, _, file = line.strip().partition(" ")
+    if command == "/image":
+        chat.attach(Path(os.path.expanduser(file.strip().strip("'\""))))  # noqa: PTH111 (it never raises)
+    else:
+        is_cut = chat.answer(line, lambda text: print(printable(text), end="", flush=True))
+        say(" [cut off]" if is_cut else "")
 
 
 def _lines() -> Iterator[str]:

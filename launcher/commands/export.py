@@ -56,6 +56,7 @@ def main(args: Namespace) -> int:
         from algorithms.models.adapter_files import add_the_wrappers_names
         from algorithms.models.loading import load_tokenizer
         from algorithms.models.parent_weights import inherit, merged
+        from algorithms.models.vision.families import save_the_processor
         from launcher.planning.inputs import hub
 
         source = hub.relocate("model.path", config.model.path, files)  # another machine asks the Hub again
@@ -66,6 +67,8 @@ def main(args: Namespace) -> int:
             try:
                 tokenizer = load_tokenizer(files.tokenizer, config.model)
                 tokenizer.save_pretrained(scratch)
+                if files.base or config.model.sees:  # else the saved model has no vision tower
+                    save_the_processor(Path(files.tokenizer), tokenizer, scratch)
                 if files.base and merge:
                     model = merged(
                         files.base, str(saved.folder), args.dtype or "float32", config.model.trust_remote_code

@@ -135,7 +135,7 @@ def _answer(example: Example, config: RunConfig, tokenizer: Callable[[], Any]) -
         example.prompt,
         text,
         _TokensOnDemand(text, tokenizer),
-        columns,
+        columns | {name: example.user_columns[name] for name in example.image_columns},
         opening=opening,
         is_cut_off=_is_cut_off(columns),
     )

@@ -32,6 +32,8 @@ def rehearse(plan: Plan) -> Rehearsal:
     unseen = [f"the {role} model, whose files are out of reach" for role in sorted(absent)]
     if plan.workload.uses_vllm:
         unseen.append("vLLM, for which the plan's figure stands in")
+    if plan.workload.tower:
+        unseen.append("the vision tower's own activations, for which the plan's figure stands in")
     is_layer_by_layer = plan.workload.sharded and not (plan.workload.gathers or plan.workload.uses_vllm)
     if is_layer_by_layer:
         unseen.append("most of the traffic of generating, which gathers the model for each token")
@@ -106,4 +108,7 @@ def _order(plan: Plan, scratch: Path) -> Order:
         offload_optimizer=work.offloads,
         shards_weights=work.sharded,
         auxiliary_files=auxiliary,
+        image_tokens=max(0, min(work.images.most_tokens, work.prompt - 2)),
+        tower_bytes=work.tower.passing_bytes if work.tower else 0,
+        kept_tower_bytes=work.tower.training_bytes(1, work.checkpoints) if work.tower else 0,
     )

@@ -3,6 +3,7 @@
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from launcher.terminal import amount, as_overrides
 
 PROMPT_LINES = 14
 EARLIER_RUNS = 10
-SHOWN_ELSEWHERE = ("hardware.executor", "model.dtype", "rollout.engine")
+SHOWN_ELSEWHERE = ("hardware.executor", "model.dtype", "model.vision", "rollout.engine")
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
@@ -41,6 +42,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "warnings": plan.notes.warnings + plan.notes.blockers,
         "blockers": plan.notes.blockers,
         "deferred": plan.notes.deferred,
+        "images": asdict(plan.data.splits.statistics.images) if plan.data else None,
         "max_steps": plan.max_steps,
         "micro_batch_tokens": work.micro_batch_tokens,
         "generation_batch": work.generation_batch,
@@ -122,6 +124,10 @@ def _model(plan: Plan) -> Iterator[str]:
     yield f"{settings.path}{commit}{base}"
     critic = ", and a value head" if plan.config.algo.needs.critic else ""
     yield f"{_count(model.parameters)} parameters in {precision}; {trained}{critic}"
+    if model.tower and settings.sees:
+        yield f"the vision tower, of {_count(model.tower.parameters)}, is {settings.vision}"
+    if model.recurrent_layers:
+        yield f"{model.recurrent_layers} of its {model.layers} layers are recurrent"
     if model.expert_layers:
         yield f"{len(model.expert_layers)} layers of {model.experts} experts, {model.active_experts} for each token"
     yield from (f"{name}: {one.description}" for name, one in plan.workload.auxiliary.items())
@@ -148,6 +154,11 @@ def _data(plan: Plan) -> Iterator[str]:
         least = statistics.lengths[0][0]
         note = ", before a reset or an agent adds to them" if plan.config.envs_write_prompts else ""
         yield f"prompt tokens: {least} least, {statistics.median_prompt} median, {statistics.longest_prompt} most{note}"
+    if (images := statistics.images).count:
+        yield (
+            f"{images.count:,} images in {images.examples:,} rows, of {images.tokens / images.count:,.0f} tokens on "
+            f"average and {images.largest:,} at most, which the prompt tokens include"
+        )
 
 
 def _first_example(plan: Plan) -> Preview:
@@ -275,6 +286,8 @@ def _engine(plan: Plan) -> Iterator[str]:
         staleness = rollout.max_staleness
         ahead = f", up to {_counted(staleness, 'step')} ahead of the trainer" if staleness else ""
         yield f"vLLM, as a server on {gpus if placement.on_gpu else 'the CPUs'}{ahead}"
+    if work.uses_vllm and work.model.expert_layers:
+        yield "the update replays its choices of experts"
     if plan.server_split:
         yield plan.server_split
 

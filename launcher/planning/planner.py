@@ -42,6 +42,7 @@ from launcher.planning.defaults.env_reward import with_env_reward
 from launcher.planning.defaults.learning_rate import with_learning_rates
 from launcher.planning.defaults.lengths import Lengths, template_thinks
 from launcher.planning.defaults.stop_tokens import with_the_teachers_stop_tokens
+from launcher.planning.defaults.vision import with_vision_of_the_model, with_vision_of_the_task
 from launcher.planning.inputs import hub
 from launcher.planning.inputs.ancestry import ancestors_of
 from launcher.planning.inputs.architecture import Architecture, inspect_model, known_models
@@ -57,6 +58,7 @@ from launcher.planning.plan import Notes, Plan, Sources
 from launcher.planning.preview import previews
 from launcher.planning.sizing.batch_sizes import Workload
 from launcher.planning.sizing.forecast import Forecast
+from launcher.planning.sizing.images import expected_images
 from launcher.planning.sizing.remedies import explain_overflow, first_that_fits
 from launcher.planning.sizing.step_time import Speed
 from launcher.planning.slurm.placement import place
@@ -98,6 +100,7 @@ class Planner:
         check_algorithm(config.algo)
         self._memo(("declared", config.reward), lambda: check_declared_arguments(config.reward))
         sources = self._finder.find(config, notes)
+        config = with_vision_of_the_model(config, self._architecture(config, sources.model))
         tokenizer = sources.tokenizer and self._tokenizer(sources.tokenizer, config)
         if tokenizer:
             notes.warnings += self._memo(
@@ -112,7 +115,8 @@ class Planner:
         ancestors = self._memo(("ancestors", parent), lambda: ancestors_of(parent))
         trial = TaskTrial(self._memo, sources.tokenizer, tokenizer, [*user_code.values()], notes, ancestors)
         data = trial.read(lengths.for_reading())
-        config = with_learning_rates(lengths.fitted_to(data), model.parameters)
+        config = with_vision_of_the_task(lengths.fitted_to(data), tokenizer, data)
+        config = with_learning_rates(config, model.parameters)
         config = with_batch(config, len(data.splits.train) if data else None)
         reward_check = env = None
         if data:
@@ -237,10 +241,14 @@ class Planner:
                 raise InputError(f"{source.name} has no tokenizer files. Set model.tokenizer to a model that has.")
             try:
                 return load_tokenizer(str(source.folder), config.model)
+            except InputError:
+                raise
             except Exception as error:
                 raise InputError(f"Cannot load the tokenizer of {source.name}: {describe(error):.200}") from error
 
-        return self._memo(("tokenizer", source, config.model.tokenizer_kwargs, config.model.chat_template), load)
+        model = config.model
+        options = model.tokenizer_kwargs, model.chat_template, model.image_processor_kwargs, model.vision == "off"
+        return self._memo(("tokenizer", source, *options), load)
 
     def _thinks(self, config: RunConfig, source: hub.ModelSource | None, tokenizer: Any) -> bool:
         """Whether the model reasons before it answers, by its chat template or else by known_models.yaml."""
@@ -283,6 +291,7 @@ class Planner:
             held_out = {name: len(rows) for name, rows in data.splits.evaluated.items()}
         else:
             held_out = _expected_held_out(config)
+        images = expected_images(config, data, prompt, env.images if env else None)
         auxiliary = self._auxiliary_sizes(config, sources)
         named = {"": sources.model} | sources.auxiliary
         merges = tuple(role for role, source in named.items() if source and source.needs_merging)
@@ -292,7 +301,7 @@ class Planner:
             shared = _obstacle(config, model, prompt) is None
             placement = place(config.hardware, config.rollout.vllm.server_gpus)
             against = reason_against_vllm(config, model, placement)
-            return Workload(config, model, placement, prompt, shared, auxiliary, merges, against, held_out)
+            return Workload(config, model, placement, prompt, shared, auxiliary, merges, against, held_out, images)
 
         workload = first_that_fits(config, estimate)
         obstacle = _obstacle(config, workload.model, prompt)
@@ -366,9 +375,8 @@ class Planner:
                 notes.blockers.append(str(error))
 
     def _architecture(self, config: RunConfig, source: hub.ModelSource | None) -> Architecture:
-        return self._memo(
-            (config.model, source), lambda: inspect_model(config.model, source.folder if source else None)
-        )
+        model = config.model if config.model.sees else replace(config.model, vision="off")
+        return self._memo((model, source), lambda: inspect_model(model, source.folder if source else None))
 
 
 def _max_steps(config: RunConfig, data: Prepared | None) -> int | None:
@@ -393,7 +401,7 @@ def _obstacle(config: RunConfig, model: Architecture, prompt: int) -> str | None
         return f"{config.algo.runner.name} runs each row whole"
     if not config.model.shared_prefix:
         return "model.shared_prefix is off"
-    return obstacle_to_sharing(model.config, prompt + config.longest_completion(prompt))
+    return obstacle_to_sharing(model.config, prompt + config.longest_completion(prompt), sees=config.model.sees)
 
 
 def _free_disk(runs_dir: Path) -> float:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from algorithms.data.encoding import decode
 from algorithms.data.examples import Example
 
 ROWS = 3
@@ -23,7 +24,7 @@ def previews(examples: Sequence[Example], tokenizer: Any) -> list[Preview]:
     """Decode the first few examples into the text that the model will read."""
 
     def text(ids: Sequence[int]) -> str:
-        return str(tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+        return decode(tokenizer, ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def after(prompt: Sequence[int], ids: Sequence[int]) -> str | None:
         """Decode the ids that follow a prompt, or return None if they hold no text.

@@ -34,7 +34,7 @@ ADDED_SETTINGS: Values = {
     "algo": {"mask_out_of_turns": False},
     "dataset": {"allow_overlap": False},  # a run keeps the examples that it began with
     "env": {"url": None, "agent": None, "command": None, "history": "auto"},
-    "model": {"stop_tokens": [], "trust_auxiliary_code": False},
+    "model": {"stop_tokens": [], "trust_auxiliary_code": False, "vision": "off", "image_processor_kwargs": {}},
     "train": {"max_steps_without_signal": None},
 }
 """Each setting that is newer than format 1, with the literal value that gives the behaviour from before it."""
@@ -96,6 +96,7 @@ def config(values: Values, run: "Run") -> Values:
     """Migrate the values of a run's config.yaml to the current format, in place, and return them."""
     is_format_1 = "derived" not in values
     predates_agents = "agent" not in values.get("env", ())
+    predates_images = "vision" not in values["model"]
     _fill_in(values, ADDED_SETTINGS)
     _fill_in(values["algo"], ADDED_TO_ALGOS.get(run.record.algo_schema, {}))
     if is_format_1:
@@ -111,6 +112,8 @@ def config(values: Values, run: "Run") -> Values:
         _fill_in(one, ADDED_TO_SETS)
     if predates_agents:
         _keep_the_env_as_it_was(values, run)
+    if predates_images:
+        values["derived"]["model.vision"] = "the run has no images"
     return values
 
 

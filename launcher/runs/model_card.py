@@ -30,7 +30,7 @@ def model_card(run: Run, step: int, *, is_adapter: bool) -> "ModelCard":
         base_model=base if root.record.model.commit else None,
         datasets=[dataset] if dataset and not Path(dataset).is_absolute() else None,
         library_name="peft" if is_adapter else "transformers",
-        pipeline_tag="text-generation",
+        pipeline_tag="image-text-to-text" if config.model.sees else "text-generation",
         tags=["rl-launch", algorithm.lower()],
     )
     rewards = config.reward.all_components().items()
@@ -56,9 +56,11 @@ def model_card(run: Run, step: int, *, is_adapter: bool) -> "ModelCard":
     if names:
         lines += ["", f"| Held out | Step 0 | Step {step} |", "|---|---|---|"]
         lines += [f"| {_text(name.removeprefix('eval_'))} | {before[name]:.4g} | {after[name]:.4g} |" for name in names]
-    loader = (
-        "from peft import AutoPeftModelForCausalLM" if is_adapter else "from transformers import AutoModelForCausalLM"
+    loader = "from transformers import " + (
+        "AutoModelForImageTextToText" if config.model.sees else "AutoModelForCausalLM"
     )
+    if is_adapter and not config.model.sees:  # PEFT has no such class for images, and transformers loads adapters too
+        loader = "from peft import AutoPeftModelForCausalLM"
     lines += [
         "",
         "```python",

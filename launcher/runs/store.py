@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from algorithms.data.stored import STATISTICS, Splits
-from algorithms.system.atomic_folders import appearing_whole, link_or_copy
+from algorithms.images.store import IMAGES
+from algorithms.system.atomic_folders import appearing_whole, link_or_copy, link_or_copy_folder
 from launcher.config.schema import RunConfig
 from launcher.runs import SHARED, locks, migrations
 from launcher.runs.privacy import withhold
@@ -56,7 +57,7 @@ class Store:
         return run
 
     def keep_examples(self, splits: Splits, withheld: int = 0) -> str:
-        """Link or copy a prepared dataset and its statistics into the runs' shared folder, unless they are there.
+        """Link or copy a prepared dataset, with its statistics and images, into the runs' shared folder if it is new.
 
         Returns the examples' file, relative to that folder. `withheld` are permission bits to remove from the copy.
         Call while holding `Store.lock`.
@@ -68,6 +69,7 @@ class Store:
             with appearing_whole(self.shared / name) as scratch:
                 link_or_copy(file, scratch)
                 link_or_copy(file.with_name(STATISTICS), scratch)
+                link_or_copy_folder(file.with_name(IMAGES), scratch)
                 withhold(withheld, scratch)
         withhold(withheld, self.shared / name, self.shared / name / file.name)
         return f"{name}/{file.name}"

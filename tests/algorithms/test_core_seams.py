@@ -14,16 +14,12 @@ from algorithms.config.rollout import RolloutConfig
 from algorithms.config.train import TrainConfig
 from algorithms.data.examples import Example
 from algorithms.data.stored import EXAMPLES, Writer
-from algorithms.engines.engine import Sampling, Stop, complete
 from algorithms.engines.sampler import Sampler
 from algorithms.envs.environment import Environment, EnvSession, StepResult
 from algorithms.episode import TrainingRow, Turn, to_rows
 from algorithms.grpo import GRPO
 from algorithms.loop import train_step
 from algorithms.model_input import ModelInput
-from algorithms.models.packing import PackedRow
-from algorithms.models.pairs import Pair
-from algorithms.models.policy import Policy
 from algorithms.ppo import PPO
 from algorithms.rollout.task import Mixture
 from algorithms.run_state import RunState
@@ -36,7 +32,7 @@ from algorithms.system.distributed import DistributedContext
 from rewards.config import RewardConfig
 from rewards.rubric import Rubric
 from tests.envs.scripts import OWN, build
-from tests.tiny import builtin_engine, tiny_network
+from tests.tiny import tiny_network
 
 ROLLOUT = RolloutConfig(40)
 SUMMARY = ModelInput.of((9, 9, 8))
@@ -164,27 +160,3 @@ def test_turns_join_a_row_only_while_each_input_extends_the_last():
         TrainingRow(ModelInput.of((1, 2)), [3, 4, 5, 6], [True, False, True, True], [-0.1, 0.0, -0.2, -0.3]),
         TrainingRow(ModelInput.of((1, 2, 3, 4, 5, 7)), [8], [True], [-0.4]),
     ]
-
-
-@dataclass(frozen=True)
-class WithAnImage(ModelInput):
-    """Its first token is a placeholder."""
-
-    image: int
-
-    @property
-    def key(self):
-        return (-self.image, *self.tokens[1:])
-
-
-@pytest.mark.parametrize(("images", "passes"), [((1, 1), 1), ((1, 2), 2)])
-def test_equal_tokens_are_shared_only_if_their_keys_are_equal(images, passes):
-    prompts = [WithAnImage(((2, 3, 4),), image) for image in images]
-    assert PackedRow.of([Pair(prompt, [5, 6]) for prompt in prompts]).tokens == [2, 3] * passes + [4, 5] * passes
-    policy = Policy(tiny_network("gpt2"), 1.0)
-    policy.share_prefix(True)
-    read = []
-    policy.model.transformer.wte.register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel()))
-    policy([Pair(prompt, [5, 6]) for prompt in prompts])
-    complete(builtin_engine(policy), [(prompt, Sampling(ROLLOUT, Stop(frozenset()), None, 1)) for prompt in prompts])
-    assert read == [4 * passes, 3 * passes, 2]

@@ -43,7 +43,7 @@ def test_each_scored_token_sees_exactly_its_own_text_within_the_planned_size(pai
     for segment, path in zip(row.segments, row.paths, strict=True):
         before = [row.tokens[at] for ancestor in path[:-1] for at in row.segments[ancestor]]
         seen |= {at: before + row.tokens[segment.start : at + 1] for at in segment}
-    expected = [[*prompt.tokens, *completion[:at]] for prompt, completion, _ in pairs for at in range(len(completion))]
+    expected = [[*prompt.tokens, *completion[:at]] for prompt, completion, *_ in pairs for at in range(len(completion))]
     assert [seen[at] for at in row.scored] == expected
     assert row.positions == [len(seen[at]) - 1 for at in range(len(row.tokens))]
     assert len(row.tokens) <= tokens_in(pairs, shared=True)

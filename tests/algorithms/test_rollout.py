@@ -51,11 +51,11 @@ def test_under_longrope_each_token_is_as_if_its_sequence_were_alone(shared):
         [Pair.of(r.prompt, tokens) for r, tokens in zip(requests, expected, strict=True)],
         Policy(model := tiny_longrope(switch=14), 1.0),
     )
-    assert any(len(prompt) < 14 < len(prompt) + len(completion) - 1 for prompt, completion, _ in pairs)
+    assert any(len(prompt) < 14 < len(prompt) + len(completion) - 1 for prompt, completion, *_ in pairs)
     policy.share_prefix(shared)
     found = policy(pairs).logprobs
     policy.share_prefix(False)
-    for row, (prompt, completion, _) in zip(found, pairs, strict=True):
+    for row, (prompt, completion, *_) in zip(found, pairs, strict=True):
         logits = [
             model(torch.tensor([[*prompt.tokens, *completion[:at]]])).logits[0, -1] for at in range(len(completion))
         ]

@@ -23,7 +23,7 @@ PAIRS = [
 
 def plain(model):
     logprobs, entropies = torch.zeros(len(PAIRS), 6), torch.zeros(len(PAIRS), 6)
-    for row, (prompt, completion, _) in enumerate(PAIRS):
+    for row, (prompt, completion, *_) in enumerate(PAIRS):
         logits = model(torch.tensor([[*prompt.tokens, *completion]])).logits[0, len(prompt) - 1 : -1]
         distribution = torch.distributions.Categorical(logits=logits / TEMPERATURE)
         logprobs[row, : len(completion)] = distribution.log_prob(torch.tensor(completion))

@@ -1,6 +1,5 @@
 """A colocated vLLM and the importance weights, over a stand-in. The tests in tests/vllm take the real one."""
 
-import contextlib
 import pickle
 import sys
 from concurrent.futures import Future
@@ -40,7 +39,6 @@ def stand_in(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=LLM, __spec__=True))
     parameters = SimpleNamespace(SamplingParams=dict, RequestOutputKind=SimpleNamespace(FINAL_ONLY=2))
     monkeypatch.setitem(sys.modules, "vllm.sampling_params", parameters)
-    monkeypatch.setattr(colocated, "_weights_left_unpacked", contextlib.nullcontext)
     with mock.patch.dict("os.environ"):
         yield
 

@@ -35,8 +35,8 @@ class LLM:
         self.network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).eval()
         self.llm_engine = self
 
-    def apply_model(self, function):
-        return [function(self)]
+    def collective_rpc(self, method, kwargs):
+        self.load_weights(kwargs["weights_iterator"])
 
     def load_weights(self, named):
         assert "weights" in self.awake
@@ -62,7 +62,7 @@ class LLM:
         request_id, prompt, options = self.waiting.pop()  # not in the order of asking
         tokens, logprobs = sample(self.network, prompt, **options, skew=self.skew)
         flat = SimpleNamespace(logprobs=logprobs, start_indices=range(len(tokens)))
-        output = SimpleNamespace(token_ids=tokens, logprobs=flat)
+        output = SimpleNamespace(token_ids=tokens, logprobs=flat, routed_experts=None)
         return [SimpleNamespace(request_id=request_id, finished=True, outputs=[output])]
 
 

@@ -16,9 +16,10 @@ from algorithms.engines.builtin.request import Request
 from algorithms.engines.builtin.seating import Occupant, Seating
 from algorithms.engines.sampler import Sampler, plain_block_logsumexp
 from algorithms.engines.signals.recording import Recording
-from algorithms.model_input import Key
+from algorithms.model_input import Ids
 from algorithms.models.fused.operators import block_logsumexp
 from algorithms.models.packing import common_length
+from algorithms.models.recurrent.delta_net import has_delta_layers
 from algorithms.system.transfers import Download
 
 SHORTEST_SPAN = 64  # the fewest places that a row attends over, if its arithmetic must not depend on other rows
@@ -71,9 +72,11 @@ class ContinuousBatch:
         )
         sampling = requests[0].sampling
         seeds = [row.request.sampling.seed for row in seating.rows[: len(seating.seats)]]
-        self.sampler = Sampler(sampling.config, seeds, self.policy.device, sampling.stop.ids)
+        self.sampler = Sampler(
+            sampling.config, seeds, self.policy.device, sampling.stop.ids, self.policy.inputs.unsampled_ids
+        )
         self._by_episode = {row.request.episode: row for row in rows}
-        self._latest_prefill: tuple[int, Key] = (0, ())  # its slot, and its prompt's key
+        self._latest_prefill: tuple[int, Ids] = (0, ())  # its slot, and its prompt's tokens
         self._unread: Burst | None = None  # on a GPU, the burst that runs while the host reads the one before
 
     def run(self, on_progress: Callable[[], None], on_turn_end: Callable[[Request], None]) -> Iterator[bool]:
@@ -138,8 +141,12 @@ class ContinuousBatch:
         for prompts in in_passes(self._new_prompts(), 0 if seating.fixed else PREFILL_TOKENS[self.on_gpu]):
             on_progress()
             self._prefill(prompts)
-        for seat, row in seating.fill_seats():
+        admitted = dict(seating.fill_seats())
+        for seat, row in admitted.items():
             self.sampler.reseed(seat, row.request.sampling.seed)
+            row.shift = self.policy.inputs.position_shift(row.prompt.tokens)
+        if admitted and self.cache.states.own:
+            self.cache.states.fork(*self.policy.tensor([[row.slot for row in admitted.values()], [*admitted]]))
         if moves := seating.close_gaps():
             moved = {seat: row for seat, row in seating.seated.items() if seat in moves.values()}
             sources, targets = self.policy.tensor([[*moves], [*moves.values()]])
@@ -150,16 +157,18 @@ class ContinuousBatch:
     def _new_prompts(self) -> Iterator[NewPrompt]:
         """Give waiting prompts their slots in the KV cache, and yield each with what it shares with the one before.
 
-        Nothing is shared if a hook must record the prompts' activations.
+        Nothing is shared if a hook must record the prompts' activations, or if the model has recurrent layers, whose
+        state is kept only at a prompt's end.
         """
+        is_whole = self.recording.hooks or has_delta_layers(self.policy.model.config)
         for slot, prompt in self.seating.fill_slots():
             source, before = self._latest_prefill
-            self._latest_prefill = slot, prompt.key
-            yield NewPrompt(prompt, slot, source, 0 if self.recording.hooks else common_length(before, prompt.key[:-1]))
+            self._latest_prefill = slot, prompt.tokens
+            yield NewPrompt(prompt, slot, source, 0 if is_whole else common_length(before, prompt.tokens[:-1]))
 
     def _prefill(self, prompts: list[NewPrompt]) -> None:
         """Compute these prompts' keys and values into the KV cache, in one forward pass."""
-        layout = Prefill(self.cache, prompts, self.policy.device)
+        layout = Prefill(self.cache, prompts, self.policy)
         self.policy.run_through(layout.tokens, layout, layout.positions)
         self.recording.after_prefill([prompt.model_input for prompt in prompts])
 
@@ -170,9 +179,10 @@ class ContinuousBatch:
         """
         if unread := row.tokens[row.cached : -1]:
             layout = Observation(self.cache, row.slot, row.prefix, seat, row.cached)
-            start = row.prefix + row.cached
-            self.policy.run_through(unread, layout, range(start, start + len(unread)))
+            inputs = self.policy.inputs
+            self.policy.run_through(unread, layout, row.prefix + row.cached + row.shift + inputs.positions(unread))
             row.cached += len(unread)
+            row.shift += inputs.position_shift(unread)
 
     def _take_tokens(self, burst: Burst, on_turn_end: Callable[[Request], None]) -> None:
         """Wait for a burst's tokens, and append each to its request unless that has ended."""
@@ -234,7 +244,7 @@ class ContinuousBatch:
     def _step(self, ready: dict[int, Occupant], rows: int, steps: int) -> FusedStep | PlainStep:
         """Set up `steps` decoding steps over the batch's first `rows` sequences, with a GPU's kernels if they work."""
         places = {
-            seat: Place(row.tokens[-1], self._cached(row), row.prefix, row.slot, row.member)
+            seat: Place(row.tokens[-1], self._cached(row), row.prefix, row.slot, row.member, row.shift)
             for seat, row in ready.items()
         }
         if self.on_gpu and all(trusts_decoding_kernels(self.policy.device, heads) for heads in self.cache.heads):

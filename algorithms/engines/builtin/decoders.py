@@ -43,7 +43,7 @@ class Decoder:
                 stack.callback(setattr, self, "ours", None)
                 stack.enter_context(torch.inference_mode() if merged else torch.no_grad())
             elif merged:
-                stack.enter_context(merged_lora(self.policy.model, rows))
+                stack.enter_context(merged_lora(self.policy.language_model, rows))
             yield
 
     def _addresses_of_weights(self) -> list[int]:

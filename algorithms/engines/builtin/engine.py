@@ -20,6 +20,7 @@ from algorithms.model_input import ModelInput
 from algorithms.models.experts import experts_by_layer
 from algorithms.models.longrope import rope_switch, short_tokens
 from algorithms.models.policy import Policy
+from algorithms.models.recurrent.delta_net import has_delta_layers
 
 
 class BuiltinEngine:
@@ -155,11 +156,12 @@ class BuiltinEngine:
         """Whether an episode may keep its place in the batch, and its KV cache, while its environment answers.
 
         LongRoPE needs a new cache at the length where its frequencies change. An MoE expert's matmul has as many rows
-        as tokens chose that expert, so on a CPU its rounding would depend on the other episodes' pace.
+        as tokens chose that expert, so on a CPU its rounding would depend on the other episodes' pace. A recurrent
+        state cannot be wound back past the tokens that a GPU decodes beyond a turn's end.
         """
         model = self.policy.model
         is_routed_on_cpu = self.policy.device.type == "cpu" and experts_by_layer(model)
-        return rope_switch(model.config) is None and not is_routed_on_cpu
+        return rope_switch(model.config) is None and not (is_routed_on_cpu or has_delta_layers(model.config))
 
     def _answer(self, request: Request, signals: Mapping[str, Any] | None = None) -> None:
         """Resolve a finished request's future with its tokens and `signals`, the activations recorded for rewards."""

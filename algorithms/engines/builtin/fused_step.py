@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 from algorithms.engines.builtin.cuda_graph import Graphs
 from algorithms.engines.builtin.decoders import Decoder
 from algorithms.engines.builtin.kv_cache import KVCache, Place
+from algorithms.engines.builtin.recurrent_states import RecurrentStates
 from algorithms.models.fused import operators
+from algorithms.models.recurrent.delta_net import Projected
 from algorithms.system.transfers import upload_integers
 
 IDLE = Place(token=0, cached=-1, prefix=1, slot=0, member=0)  # it reads token 0 at position 0, and caches nothing
@@ -23,10 +26,14 @@ class FusedLayout:
 
     caches: Mapping[nn.Module, Tensor]
     places: Tensor
+    states: RecurrentStates
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         query, key, value = (heads[0].transpose(0, 1) for heads in (query, key, value))
         return operators.cached_attention(query, key, value, self.caches[layer], self.places, scale)[None]
+
+    def recur(self, layer: nn.Module, inputs: Projected) -> Tensor:
+        return self.states.step(layer, inputs)
 
 
 def cache_table(cache: KVCache) -> list[list[int]]:
@@ -38,14 +45,16 @@ def cache_table(cache: KVCache) -> list[list[int]]:
 
 
 def fused_state(places: Mapping[int, Place], rows: int) -> list[tuple[int, ...]]:
-    """For each of `rows` sequences its token, and below that the `places` of `operators.cached_attention`."""
+    """For each of `rows` sequences its token, the `places` of `operators.cached_attention`, and its first position."""
     sharing: list[tuple[int, int, int]] = []
     by_slot = sorted((place.slot, seat) for seat, place in places.items())
     for _, members in itertools.groupby(by_slot, key=lambda pair: pair[0]):
         seats = [seat for _, seat in members]
         sharing += [(seat, before, len(seats) - before) for before, seat in enumerate(seats)]
     sharing += [(0, 0, 0)] * (rows - len(sharing))
-    return [*zip(*(places.get(seat, IDLE)[:4] + sharing[seat] for seat in range(rows)), strict=True)]
+    own = [places.get(seat, IDLE) for seat in range(rows)]
+    columns = [(*place[:4], *shared, place.prefix + place.shift) for place, shared in zip(own, sharing, strict=True)]
+    return [*zip(*columns, strict=True)]
 
 
 @dataclass
@@ -58,9 +67,10 @@ class FusedStep:
 
     decoder: Decoder
     graphs: Graphs
-    _state: Tensor | None = None  # [7, the most sequences]: see `fused_state`
+    _state: Tensor | None = None  # [8, the most sequences]: see `fused_state`
     _table: Tensor | None = None  # [layers, 6]: see `cache_table`
     _caches: dict[nn.Module, Tensor] = field(default_factory=dict)  # each layer's row of `_table`
+    _states: Callable[[], RecurrentStates | None] = lambda: None  # a weak reference, so that they end with their batch
     tokens: Tensor = field(init=False)
     cached: Tensor = field(init=False)
 
@@ -72,6 +82,7 @@ class FusedStep:
         self._table = table if self._table is None else self._table.copy_(table)
         self._state = state if self._state is None else self._state.copy_(state)
         self._caches = dict(zip(cache.own, self._table, strict=True))
+        self._states = weakref.ref(cache.states)
         self.tokens, self.cached = self._state[:2, :rows]
         return self
 
@@ -86,6 +97,7 @@ class FusedStep:
 
     def _inputs(self, rows: int) -> tuple[Tensor, Tensor, FusedLayout]:
         """The tokens, positions and attention layout of a step over the batch's first `rows` sequences."""
-        assert self._state is not None
+        states = self._states()
+        assert self._state is not None and states is not None
         state = self._state[:, :rows]
-        return state[0], torch.add(state[1], state[2]), FusedLayout(self._caches, state[1:])
+        return state[0], torch.add(state[1], state[-1]), FusedLayout(self._caches, state[1:-1], states)

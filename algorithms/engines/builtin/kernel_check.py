@@ -58,9 +58,11 @@ def _attended(device: torch.device, heads: Heads, *, fused: bool) -> Tensor:
         layout: FusedLayout | PlainLayout
         if fused:
             table = upload_integers(cache_table(cache), device)
-            layout = FusedLayout({layer: table[0]}, upload_integers(fused_state(places, rows), device)[1:])
+            layout = FusedLayout(
+                {layer: table[0]}, upload_integers(fused_state(places, rows), device)[1:-1], cache.states
+            )
         else:
-            _, cached, prefixes, cells = upload_integers(plain_state(cache, places, rows), device)
+            _, cached, prefixes, cells, _ = upload_integers(plain_state(cache, places, rows), device)
             layout = PlainLayout(cache, cells, prefixes, cached, [80])
         query, key, value = (both_steps[step, None] for both_steps in tensors[4:])
         attended = layout.attend(layer, query, key, value, 8 / heads.key_size**0.5)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from algorithms.engines.builtin.recurrent_states import RecurrentStates
 from algorithms.models.attention import causal_attention
 
 ALIGNMENT = 8  # of lengths in the cache: a GPU's quick matmuls need rows of a multiple of 16 bytes
@@ -27,6 +28,7 @@ class Place(NamedTuple):
     prefix: int  # how many tokens of its prompt are in its slot
     slot: int
     member: int  # its number among the sequences of its slot
+    shift: int = 0  # its position less its token's index, which images may make negative
 
 
 class Heads(NamedTuple):
@@ -53,6 +55,7 @@ class KVCache:
     seat_length: int
     shared: dict[nn.Module, list[Tensor]] = field(default_factory=dict)  # [slots, kv_heads, slot_length, head_dim]
     own: dict[nn.Module, list[Tensor]] = field(default_factory=dict)  # [seats, kv_heads, seat_length, head_dim]
+    states: RecurrentStates = field(default_factory=RecurrentStates)  # of a hybrid's other layers
     heads: set[Heads] = field(default_factory=set)  # the kinds that its layers have
 
     @property
@@ -79,6 +82,7 @@ class KVCache:
 
         This covers every layer. The shared prompts stay where they are.
         """
+        self.states.move(sources, targets)
         for tensors in self.own.values():
             for tensor in tensors:
                 tensor[targets, :, :length] = tensor[sources, :, :length]

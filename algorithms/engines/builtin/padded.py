@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from algorithms.engines.builtin.request import Request
@@ -37,10 +36,11 @@ def decode_padded(policy: Policy, requests: list[Request], on_progress: Callable
     """Add tokens to each turn with transformers' `generate`, but with our sampler and stopping criteria."""
     sampling = requests[0].sampling
     seeds = [request.sampling.seed for request in requests]
-    sampler = Sampler(sampling.config, seeds, policy.device, sampling.stop.ids)
-    prompts = [policy.tensor(request.so_far.tokens) for request in requests]
-    input_ids = pad_sequence(prompts, batch_first=True, padding_side="left")
-    mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
+    sampler = Sampler(sampling.config, seeds, policy.device, sampling.stop.ids, policy.inputs.unsampled_ids)
+    prompts = [request.so_far.tokens for request in requests]
+    inputs = policy.inputs.of(prompts, policy.device, padding_side="left")
+    width = max(map(len, prompts))
+    mask = policy.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
 
     def allow_only_our_choice(so_far: Tensor, logits: Tensor) -> Tensor:
         on_progress()
@@ -61,7 +61,7 @@ def decode_padded(policy: Policy, requests: list[Request], on_progress: Callable
     model.generation_config = GenerationConfig(max_new_tokens=most_tokens, pad_token_id=0, use_cache=True)
     try:
         model.generate(
-            input_ids,
+            **inputs,
             attention_mask=mask,
             logits_processor=[allow_only_our_choice],
             stopping_criteria=[all_done],

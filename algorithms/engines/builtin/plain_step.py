@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from algorithms.engines.builtin.decoders import Decoder
 from algorithms.engines.builtin.kv_cache import KVCache, Place
+from algorithms.models.recurrent.delta_net import Projected
 from algorithms.system.device import float_scores
 
 
@@ -21,25 +22,27 @@ class PlainStep:
         self.decoder = decoder
         self.cache = cache
         self.spans = spans
-        self.tokens, self.cached, self.prefixes, self.cells = decoder.policy.tensor(plain_state(cache, places, rows))
+        state = decoder.policy.tensor(plain_state(cache, places, rows))
+        self.tokens, self.cached, self.prefixes, self.cells, self.starts = state
 
     def logits(self) -> Tensor:
         layout = PlainLayout(self.cache, self.cells, self.prefixes, self.cached, self.spans)
-        return self.decoder(self.tokens, self.prefixes + self.cached, layout, with_kernels=False)
+        return self.decoder(self.tokens, self.starts + self.cached, layout, with_kernels=False)
 
 
 def plain_state(cache: KVCache, places: Mapping[int, Place], rows: int) -> list[tuple[int, ...]]:
     """For each of `rows` sequences: its token, its own and its prompt's cached tokens, and its cell among the queries.
 
-    An idle sequence reads token 0 at position 0, into the spare place at the end of its part of the cache.
+    Last comes the position of its first own token. An idle sequence reads token 0 at position 0, into the spare place
+    at the end of its part of the cache.
     """
     cells = {seat: place.slot * cache.rows_per_slot + place.member for seat, place in places.items()}
     unused = itertools.filterfalse(set(cells.values()).__contains__, itertools.count())
     spare = cache.seat_length - 1
     columns = [
-        (place.token, place.cached, place.prefix, cells[seat])
+        (place.token, place.cached, place.prefix, cells[seat], place.prefix + place.shift)
         if (place := places.get(seat))
-        else (0, spare, -spare, next(unused))
+        else (0, spare, -spare, next(unused), -spare)
         for seat in range(rows)
     ]
     return [*zip(*columns, strict=True)]
@@ -82,6 +85,9 @@ class PlainLayout:
             narrower = self._attend_over(span, layer, query, to_prompt, scale)
             found = narrower.where(self.cached[:, None, None] < span, found)
         return found[None]
+
+    def recur(self, layer: nn.Module, inputs: Projected) -> Tensor:
+        return self.cache.states.step(layer, inputs)
 
     def _attend_over(self, span: int, layer: nn.Module, query: Tensor, to_prompt: Tensor, scale: float) -> Tensor:
         """Attend over each sequence's prompt and the first `span` positions of its own part of the KV cache.

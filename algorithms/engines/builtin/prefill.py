@@ -13,7 +13,10 @@ from algorithms.engines.builtin.kv_cache import KVCache
 from algorithms.model_input import ModelInput
 from algorithms.models.attention import causal_attention
 from algorithms.models.packed_attention import VarlenSequences, can_attend_in_one_call
-from algorithms.system.transfers import upload
+from algorithms.models.policy import Policy
+from algorithms.models.recurrent.delta_net import Projected
+from algorithms.models.recurrent.tree import SegmentTree
+from algorithms.system.transfers import upload, upload_integers
 
 
 class NewPrompt(NamedTuple):
@@ -46,14 +49,16 @@ class Prefill:
     The pass runs `tokens` at `positions`: of each prompt, what it does not share with the one before.
     """
 
-    def __init__(self, cache: KVCache, prompts: Sequence[NewPrompt], device: torch.device) -> None:
+    def __init__(self, cache: KVCache, prompts: Sequence[NewPrompt], policy: Policy) -> None:
         self.cache = cache
-        self.device = device
+        self.device = device = policy.device
+        self.prompts = prompts
         self.first = prompts[0]
         self.key_lengths = [len(prompt.model_input) for prompt in prompts]
         self.query_lengths = [len(prompt.model_input) - prompt.start for prompt in prompts]
         self.tokens = [token for prompt in prompts for token in prompt.model_input.tokens[prompt.start :]]
-        self.positions = [at for prompt in prompts for at in range(prompt.start, len(prompt.model_input))]
+        positions = [policy.inputs.positions(prompt.model_input.tokens)[..., prompt.start :] for prompt in prompts]
+        self.positions = torch.cat(positions, dim=-1)
         # Each prompt's keys, as indices into those copied for the first prompt followed by those that the pass makes.
         seen = [np.arange(self.first.start)]
         edges = itertools.pairwise(itertools.accumulate(self.query_lengths, initial=self.first.start))
@@ -76,6 +81,21 @@ class Prefill:
         keys, values = (part.transpose(0, 1)[None].split(self.key_lengths, dim=2) for part in whole)
         by_prompt = zip(query.split(self.query_lengths, dim=2), keys, values, strict=True)
         return torch.cat([causal_attention(*parts, scale) for parts in by_prompt], dim=1)
+
+    def recur(self, layer: nn.Module, inputs: Projected) -> Tensor:
+        self.cache.states.allocate(layer, self.cache.slots, self.cache.seats, inputs.mixed)
+        tree, slots = self._whole_prompts
+        outputs, states = tree.run(layer, inputs)
+        self.cache.states.keep(layer, slots, states)
+        return outputs
+
+    @functools.cached_property
+    def _whole_prompts(self) -> tuple[SegmentTree, Tensor]:
+        """The prompts as segments for a recurrent layer, and their slots. Decoding reads each one's last token."""
+        edges = itertools.pairwise(itertools.accumulate(self.query_lengths, initial=0))
+        segments = [range(start, end - 1) for start, end in edges]
+        tree = SegmentTree(segments, [[number] for number in range(len(segments))], len(self.tokens), self.device)
+        return tree, upload_integers([prompt.slot for prompt in self.prompts], self.device)
 
     @functools.cached_property
     def _sequences(self) -> VarlenSequences:

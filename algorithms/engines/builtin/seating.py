@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from algorithms.engines.builtin.request import Request
-from algorithms.model_input import Key, ModelInput
+from algorithms.model_input import Ids, ModelInput
 
 
 class Occupant:
@@ -24,6 +24,7 @@ class Occupant:
         self.prompt = request.so_far
         self.tokens = [self.prompt.tokens[-1]]  # those that belong in its seat. Its first step reads the prompt's last
         self.cached = 0  # how many of `tokens` are in its seat
+        self.shift = 0  # its next token's position less that token's index, which images may make negative
         self.start = request.position  # the episode's completion tokens before those of its seat
         self.room = (keeps_seat and request.sampling.episode_room) or request.room  # the most tokens that it may gain
         self.is_between_turns = False  # it keeps its seat while its environment answers
@@ -64,9 +65,9 @@ class Seating:
         With `fixed`, the places of a sequence and its prompt in the KV cache follow from its place in the queue, and
         not from which are free first.
         """
-        by_prompt: dict[Key, list[Occupant]] = collections.defaultdict(list)
+        by_prompt: dict[Ids, list[Occupant]] = collections.defaultdict(list)
         for row in rows:
-            by_prompt[row.prompt.key].append(row)
+            by_prompt[row.prompt.tokens].append(row)
         self.fixed = fixed
         width = min(width, len(rows))
         # A prompt with far more rows than the others takes several slots, or the grid of queries would be mostly empty.

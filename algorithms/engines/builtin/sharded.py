@@ -48,6 +48,7 @@ class ShardedEngine:
         Either the whole model is gathered, or ranks that are done run dummy passes until all are.
         """
         policy = self.engine.policy
+        policy.before_a_pass()  # while the ranks are still in step
         if self.gathers:
             return gathered(policy.parameters())
         return in_lockstep(policy.language_model.get_decoder(), lambda: policy.run_through([0]), self.ranks)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from algorithms.engines.signals.routing import RoutingHook
-from algorithms.model_input import Key, ModelInput
+from algorithms.model_input import Ids, ModelInput
 from algorithms.models.pairs import Scored
 from algorithms.models.policy import Policy
 
@@ -45,7 +45,7 @@ class Recording:
 
     def __init__(self, hooks: dict[str, ForwardHook]) -> None:
         self.hooks = hooks
-        self.prefixes: dict[Key, dict[str, Tensor]] = {}  # of each prompt, without its last token
+        self.prefixes: dict[Ids, dict[str, Tensor]] = {}  # of each prompt, without its last token
         self.steps: dict[str, list[Tensor]] = defaultdict(list)
         self.owners: list[int] = []  # for each row of each step, the index of its turn
 
@@ -61,7 +61,7 @@ class Recording:
         """Keep the activations that the hooks captured in a pass over these prompts, but for each one's last token."""
         for name, hook in self.hooks.items():
             for prompt, captured in zip(prompts, hook.take().split([*map(len, prompts)]), strict=True):
-                self.prefixes.setdefault(prompt.key, {})[name] = captured[:-1]
+                self.prefixes.setdefault(prompt.tokens, {})[name] = captured[:-1]
 
     def after_decoding(self, owners: list[int]) -> None:
         """Keep the activations that the hooks captured in a decoding step.
@@ -85,10 +85,10 @@ class Recording:
             whole_prompts = {}
             for index, (prompt, length) in enumerate(turns):
                 own = decoded[owners == index]  # its first step was over its prompt's last token
-                if prompt.key not in whole_prompts:
-                    prefix = self.prefixes[prompt.key][name].cpu().numpy()
-                    whole_prompts[prompt.key] = np.concatenate([prefix, own[:1]])
-                signals[index][name] = hook.signal(whole_prompts[prompt.key], own[1 : 1 + length], [True] * length)
+                if prompt.tokens not in whole_prompts:
+                    prefix = self.prefixes[prompt.tokens][name].cpu().numpy()
+                    whole_prompts[prompt.tokens] = np.concatenate([prefix, own[:1]])
+                signals[index][name] = hook.signal(whole_prompts[prompt.tokens], own[1 : 1 + length], [True] * length)
         return signals
 
 

@@ -4,7 +4,11 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
+from algorithms.engines.vllm.images import image_options
 from algorithms.models.actor import Actor
+from algorithms.models.experts import experts_by_layer
 
 ON_CPUS = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
 """Environment variables for vLLM's CPU build, unless the user sets them: it shares the cores, and compiles nothing."""
@@ -15,7 +19,7 @@ BATCHED_TOKENS = 4096  # vLLM sets memory aside for a pass over this many
 class VllmRequest(NamedTuple):
     """One request to vLLM for a completion of token ids."""
 
-    prompt: list[int]
+    prompt: list[int]  # with the ids of `images.tokens` for any images
     options: dict[str, Any]  # of vLLM's SamplingParams
     origin: int = 0  # equal for all turns that follow from one prompt, so that they can share a server's cache
 
@@ -25,6 +29,7 @@ class Sampled(NamedTuple):
 
     tokens: list[int]
     logprobs: list[float]  # of the distribution that each token was drawn from: after temperature and any top-k
+    routes: np.ndarray | None = None  # of a mixture of experts: [all tokens but the last, layers, top-k]
 
 
 class Backend(Protocol):
@@ -62,8 +67,13 @@ def model_options(actor: Actor, sequences: int) -> dict[str, Any]:
         "logprobs_mode": "processed_logprobs",
         "enforce_eager": actor.recipe.rollout.vllm.enforce_eager or not on_gpu,  # compiling on a CPU takes minutes
     }
-    if on_gpu:
-        return options
-    # The CPU build crashes if it reads a seeded request's prompt in chunks, since a CPU's generator cannot rewind.
-    whole_prompts = max(options["max_num_batched_tokens"], actor.max_length)
-    return options | {"enable_chunked_prefill": False, "max_num_batched_tokens": whole_prompts}
+    options |= image_options(actor)
+    if experts_by_layer(actor.policy.model):
+        options["enable_return_routed_experts"] = True
+        if on_gpu:  # vLLM cannot read the routing out of some of its other kernels
+            options["moe_backend"] = "triton"
+    # An image must be read in one pass. The CPU build crashes if it reads a seeded request's prompt in chunks, since
+    # a CPU's generator cannot rewind.
+    if actor.recipe.model.sees or not on_gpu:
+        options["max_num_batched_tokens"] = max(options["max_num_batched_tokens"], actor.max_length)
+    return options if on_gpu else options | {"enable_chunked_prefill": False}

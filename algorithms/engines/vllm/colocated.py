@@ -5,35 +5,27 @@ import itertools
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 
 from algorithms.config.job import Sizes
 from algorithms.engines.vllm.backend import ON_CPUS, Sampled, VllmRequest, model_options
+from algorithms.engines.vllm.images import VllmImages
 from algorithms.engines.vllm.weights import merged_weights
+from algorithms.images.tokens import has_images
 from algorithms.models.actor import Actor
 from algorithms.system.device import free_and_total_memory, release_cached_memory
 from algorithms.system.distributed import DistributedContext
 from algorithms.system.peak_memory import PEAK_MEMORY
 
 
-def _weights_left_unpacked(device: torch.device) -> AbstractContextManager[Any]:
-    """A block in which vLLM's CPU build loads weights without packing them, since packed ones cannot be replaced."""
-    if device.type != "cpu":
-        return contextlib.nullcontext()
-    return mock.patch(
-        "vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm",
-        lambda layer, **_: setattr(layer, "cpu_linear", torch.nn.functional.linear),
-    )
-
-
 def sampled_in(output: Any) -> Sampled:
     """The tokens of one of vLLM's outputs, with their log-probs. Its flat list has the sampled token's first."""
     flat = output.logprobs
-    return Sampled(list(output.token_ids), [flat.logprobs[start] for start in flat.start_indices])
+    return Sampled(
+        list(output.token_ids), [flat.logprobs[start] for start in flat.start_indices], output.routed_experts
+    )
 
 
 def _can_sleep(device: torch.device) -> bool:
@@ -50,7 +42,9 @@ class Colocated:
         self.sleeps = settings.sleep and _can_sleep(ranks.device)
         self.loaded_version = -1
         self.numbers = itertools.count()  # of requests
-        self.running: dict[str, Future[Sampled]] = {}
+        self.running: dict[str, tuple[VllmRequest, Future[Sampled]]] = {}
+        self.images = VllmImages(actor)
+        self.sees = actor.recipe.model.sees
         # To sleep it must switch expandable segments off, and it looks for them only under their older name.
         defaults = {"PYTORCH_CUDA_ALLOC_CONF": os.environ.get("PYTORCH_ALLOC_CONF", "")}
         os.environ |= (ON_CPUS if self.device.type == "cpu" else defaults) | os.environ
@@ -62,16 +56,15 @@ class Colocated:
         granted = min(settings.memory_share * total if settings.memory_share else sizes.vllm_bytes, 0.9 * free)
         cache_bytes = max(granted - sizes.vllm_bytes_without_cache, sizes.vllm_least_cache_bytes)
         before = PEAK_MEMORY.allocated(self.device)
-        with _weights_left_unpacked(ranks.device):
-            self.llm = vllm.LLM(
-                model=actor.files.weights,
-                **model_options(actor, sizes.generation_batch),
-                gpu_memory_utilization=granted / total,  # with the cache's size given, vLLM only checks that it is free
-                kv_cache_memory_bytes=int(cache_bytes),
-                enable_sleep_mode=self.sleeps,
-                distributed_executor_backend="external_launcher",  # in this process, and in the ranks' group
-                seed=ranks.rank,
-            )
+        self.llm = vllm.LLM(
+            model=actor.files.weights,
+            **model_options(actor, sizes.generation_batch),
+            gpu_memory_utilization=granted / total,  # with the cache's size given, vLLM only checks that it is free
+            kv_cache_memory_bytes=int(cache_bytes),
+            enable_sleep_mode=self.sleeps,
+            distributed_executor_backend="external_launcher",  # in this process, and in the ranks' group
+            seed=ranks.rank,
+        )
         self.pool_bytes = PEAK_MEMORY.allocated(self.device) - before
         self._sleep()
 
@@ -82,8 +75,11 @@ class Colocated:
             PEAK_MEMORY.leave_out(self.device, 0)
             self.llm.wake_up(tags=["weights"])
         if self.loaded_version != policy_version:
-            self.llm.apply_model(lambda model: model.load_weights(merged_weights(self.policy)))
+            # Unlike a model's own load_weights, this also lays each layer out again for vLLM's kernels.
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": merged_weights(self.policy)})
             self.llm.reset_prefix_cache()
+            if self.sees:
+                self.llm.llm_engine.reset_encoder_cache()
             self.loaded_version = policy_version
         if self.sleeps:
             release_cached_memory(self.device)
@@ -104,15 +100,23 @@ class Colocated:
 
         name = str(next(self.numbers))
         parameters = SamplingParams(**request.options, output_kind=RequestOutputKind.FINAL_ONLY)
-        self.llm.llm_engine.add_request(name, {"prompt_token_ids": request.prompt}, parameters)
-        return self.running.setdefault(name, Future())
+        ids, digests = self.images.split(request.prompt)
+        prompt: dict[str, Any] = {"prompt_token_ids": ids}
+        if digests:  # under their digests, vLLM encodes each image once
+            prompt["multi_modal_data"] = {"image": [*map(self.images.opened, digests)]}
+            prompt["multi_modal_uuids"] = {"image": digests}
+        self.llm.llm_engine.add_request(name, prompt, parameters)
+        return self.running.setdefault(name, (request, Future()))[1]
 
     def advance(self) -> bool:
         if not self.running:
             return False
         for found in self.llm.llm_engine.step():
             if found.finished:
-                self.running.pop(found.request_id).set_result(sampled_in(found.outputs[0]))
+                request, reply = self.running.pop(found.request_id)
+                if has_images(request.prompt):
+                    self.images.check(request.prompt, found.prompt_token_ids)
+                reply.set_result(sampled_in(found.outputs[0]))
         return True
 
     def close(self) -> None:

@@ -21,6 +21,7 @@ class VllmEngine:
     """An `Engine` that hands each turn to vLLM. Several threads may use it at once if vLLM is a server."""
 
     backend: Backend
+    barred: frozenset[int] = frozenset()  # tokens that are never sampled, such as the placeholder of an image
 
     def serving(
         self, episodes: int, policy_version: int | None, on_progress: Callable[[], None]
@@ -28,7 +29,7 @@ class VllmEngine:
         return nullcontext() if policy_version is None else self.backend.serving(policy_version)
 
     def submit(self, model_input: ModelInput, sampling: Sampling, episode: int) -> Future[Generation]:
-        turn = _VllmTurn(self.backend, model_input, sampling, self.backend.loaded_version)
+        turn = _VllmTurn(self.backend, model_input, sampling, self.backend.loaded_version, self.barred)
         turn.ask()
         return turn.reply
 
@@ -50,6 +51,7 @@ class _VllmTurn:
     model_input: ModelInput
     sampling: Sampling
     policy_version: int
+    barred: frozenset[int]
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     false_stops: int = 0  # the times that vLLM has stopped at a hint before the turn's end
@@ -74,7 +76,7 @@ class _VllmTurn:
         If vLLM stopped earlier, at a stop string that turns out not to end the turn, ask it for the rest instead.
         """
         is_finished = False
-        for token, logprob in zip(*sampled, strict=True):
+        for token, logprob in zip(sampled.tokens, sampled.logprobs, strict=True):
             self.tokens.append(token)
             self.logprobs.append(logprob)
             if is_finished := self.sampling.stop.ends(self.tokens):
@@ -83,7 +85,8 @@ class _VllmTurn:
             self.false_stops += 1
             self.ask()
         else:
-            self.reply.set_result(Generation(self.tokens, is_finished, self.logprobs, self.policy_version))
+            routes = None if sampled.routes is None else sampled.routes[: len(self.model_input) + len(self.tokens) - 1]
+            self.reply.set_result(Generation(self.tokens, is_finished, self.logprobs, self.policy_version, {}, routes))
 
     def _options(self) -> dict[str, Any]:
         """vLLM's sampling options for the rest of the turn. All are stated, so none comes from the model's config."""
@@ -108,6 +111,7 @@ class _VllmTurn:
             "stop": stops,
             "detokenize": bool(stops),  # text costs most of the host's time for a token, and only stop strings need it
             "stop_token_ids": sorted(sampling.stop.ids),
+            "logit_bias": dict.fromkeys(self.barred, -100.0) or None,
             "skip_special_tokens": False,
             "logprobs": 0,
             "flat_logprobs": True,

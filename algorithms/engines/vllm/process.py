@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import signal
 import subprocess
@@ -69,7 +70,7 @@ def command(actor: Actor, socket: Path, replicas: int, sequences: int) -> list[s
 def _flag(name: str, value: object) -> str:
     if isinstance(value, bool):
         return f"--{name}" if value else f"--no-{name}"
-    return f"--{name}={value}"
+    return f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
 
 
 def served_lora_rank(actor: Actor) -> int | None:

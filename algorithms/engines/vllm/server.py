@@ -1,8 +1,10 @@
 """vLLM servers on GPUs of their own on each node. The node's first rank runs them, and all its ranks ask them."""
 
 import asyncio
+import base64
 import collections
 import contextlib
+import io
 import json
 import shutil
 import tempfile
@@ -11,10 +13,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from algorithms.config.job import Job
 from algorithms.engines.vllm import process
 from algorithms.engines.vllm.backend import Sampled, VllmRequest
 from algorithms.engines.vllm.client import Client, Refused
+from algorithms.engines.vllm.images import VllmImages
 from algorithms.engines.vllm.memory_files import MemoryFiles
 from algorithms.engines.vllm.supervisor import ADAPTER_NAME, LOST, READY, SOCKET, Supervisor
 from algorithms.engines.vllm.weights import adapter_weights, merged_weights
@@ -41,6 +46,7 @@ class Server:
         self.loaded_version = -1
         self.has_adapter = bool(process.served_lora_rank(actor))
         self.at_once = job.sizes.generation_batch * (1 + rollout.max_staleness)  # this rank's open requests
+        self._images = VllmImages(actor)
         self._files = MemoryFiles()
         self._server_of: dict[int, int] = {}  # by the origin of a request
         cores = process.give_up_cores(ranks, rollout.vllm.server_gpus) if job.on_gpu else []
@@ -120,13 +126,19 @@ class Server:
     async def _ask(self, server: int, request: VllmRequest) -> Sampled:
         """Repeat a request until that server answers. If it never will, ask the run to stop, so that it saves."""
         model = ADAPTER_NAME if self.has_adapter else process.MODEL_NAME
-        body: dict[str, Any] = {"model": model, "token_ids": request.prompt, "sampling_params": request.options}
+        ids, digests = self._images.split(request.prompt)
+        body: dict[str, Any] = {"model": model, "token_ids": ids, "sampling_params": request.options}
+        if digests:
+            parts = [{"type": "image_url", "url": self._images.data_url(one), "uuid": one} for one in digests]
+            body |= {"content_parts": parts, "return_token_ids": True}
         errors = 0
         while True:
             try:
                 body["cache_salt"] = f"step {self.loaded_version}"  # no prefix may come from the cache of older weights
-                [choice] = (await self.clients[server].post("/inference/v1/generate", body))["choices"]
-                return Sampled(choice["token_ids"], [one["logprob"] for one in choice["logprobs"]["content"]])
+                answer = await self.clients[server].post("/inference/v1/generate", body)
+                if digests:
+                    self._images.check(request.prompt, answer["prompt_token_ids"])
+                return _sampled_in(answer["choices"][0])
             except Refused as error:
                 if error.status < 500 or (errors := errors + 1) == MAX_SERVER_ERRORS:
                     self.control.ask_to_stop(
@@ -145,3 +157,10 @@ class Server:
             supervisor.close()
             shutil.rmtree(supervisor.folder, ignore_errors=True)
         self._files.close()
+
+
+def _sampled_in(choice: dict[str, Any]) -> Sampled:
+    """The tokens in a server's answer, with their log-probs and any routing, which comes as a .npy file in base64."""
+    encoded = choice.get("routed_experts")
+    routes = np.load(io.BytesIO(base64.b64decode(encoded))) if encoded else None
+    return Sampled(choice["token_ids"], [one["logprob"] for one in choice["logprobs"]["content"]], routes)

@@ -165,6 +165,7 @@ class Supervisor:
             self._files.show_in(Path(path))
             if not self.has_adapter:
                 self._post("/collective_rpc", method="reload_weights", kwargs={"weights_path": path})
+                self._post("/reset_encoder_cache")  # the workers have dropped their images' features
             elif self._knows_adapter:
                 # vLLM reads a removed adapter again for its next pass. With load_inplace it would for every pass.
                 self._post("/collective_rpc", method="remove_lora", args=[ADAPTER_ID])

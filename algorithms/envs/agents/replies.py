@@ -9,6 +9,7 @@ from algorithms.envs.agents.chat_api import ChatRequest
 from algorithms.envs.tool_formats import ToolFormat
 from algorithms.envs.tools.records import ToolCall
 from algorithms.envs.turn_text import TurnText
+from algorithms.images.tokens import without_images
 from algorithms.model_input import ModelInput
 
 
@@ -28,7 +29,7 @@ def reply_to(
     as_text = {"role": "assistant", "content": written}
     if not (request.tools and request.may_call):
         return ReadTurn(as_text)
-    action = form.read(written, list(generation.tokens), list(model_input.tokens), generation.is_finished)
+    action = form.read(written, list(generation.tokens), without_images(model_input.tokens), generation.is_finished)
     calls = [_with_named_arguments(call, request.tools) for call in action.calls]
     if errors := calls.count(None):
         return ReadTurn(as_text, len(calls), errors)

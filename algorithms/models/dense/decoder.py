@@ -46,7 +46,7 @@ class DenseDecoder:
             return _merged_matmul(linears, rows) if merged else _adapted_matmul(linears, copies)
 
         copies.restart()
-        self.body = model.base_model
+        self.body = model.get_decoder()
         self.head = fuse([model.get_output_embeddings()])
         self.layers = [_Layer(layer, fuse, copies) for layer in self.body.layers]
         size = self.body.layers[0].self_attn.head_dim

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from algorithms.models.attention import Layout
 
 LAYERS = {"LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer", "MistralDecoderLayer"}
+LAYERS |= {"Qwen2_5_VLDecoderLayer", "Qwen3VLTextDecoderLayer"}  # their M-RoPE is all in the tables that a layer gets
 STATIC_ROPE = {"default", "linear", "llama3", "yarn"}  # other RoPE types read the largest position on the host
 
 
@@ -30,13 +31,14 @@ class Adapter(NamedTuple):
 
 def is_dense(model: Any) -> bool:
     """Whether our own layers can run this transformers model. They cannot run DoRA or quantised weights."""
-    layers = getattr(model.base_model, "layers", None)
+    layers = getattr(model.get_decoder(), "layers", None)
     if not layers or any(type(layer).__name__ not in LAYERS for layer in layers):
         return False
+    config = model.config.get_text_config()
     return (
         all(type(layer).__module__.startswith("transformers.models.") for layer in layers)
-        and model.config.hidden_act == "silu"
-        and model.config.rope_parameters["rope_type"] in STATIC_ROPE
+        and config.hidden_act == "silu"
+        and config.rope_parameters["rope_type"] in STATIC_ROPE
         and all(_is_plain(linear) for layer in layers for group in projections(layer) for linear in group)
     )
 

@@ -23,7 +23,7 @@ def use_lean_layers(model: Any) -> None:
     """
     if not is_dense(model):
         return
-    for layer in model.base_model.layers:
+    for layer in model.get_decoder().layers:
         layer.forward = functools.partial(_dispatch, layer, layer.forward)
 
 

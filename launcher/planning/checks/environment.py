@@ -10,6 +10,7 @@ from typing import Any
 
 from algorithms.data.encoding import Encoder
 from algorithms.data.examples import Example
+from algorithms.data.stored import ImageStatistics
 from algorithms.data.tool_prompt import ToolPrompt, parameters_of
 from algorithms.engines.scripted import ScriptedEngine
 from algorithms.envs.agents.environment import AgentSession
@@ -23,6 +24,7 @@ from algorithms.envs.tool_formats import NativeCalls, ToolFormat
 from algorithms.envs.turn_format import TurnFormat
 from algorithms.envs.turn_text import TurnText
 from algorithms.envs.user_environment import UserEnvironment, UserSession
+from algorithms.images.tokens import image_spans
 from algorithms.rollout.episodes import Player
 from algorithms.rollout.scoring import answer_of
 from algorithms.rollout.source import play
@@ -59,6 +61,7 @@ class EnvTrial:
     observation_tokens: int = 0
     max_turn_tokens: int | None = None
     first: Example | None = None  # with the prompt as the reset left it
+    images: ImageStatistics = field(default_factory=ImageStatistics)  # of the episode, as one example
 
 
 def combined(trials: Mapping[str, EnvTrial]) -> EnvTrial | None:
@@ -74,6 +77,7 @@ def combined(trials: Mapping[str, EnvTrial]) -> EnvTrial | None:
         slowest,
         lines=[f"{name}: {line}" if name else line for name, one in trials.items() for line in one.lines],
         warnings=[f"In {name}: {said}" if name else said for name, one in trials.items() for said in one.warnings],
+        images=max((one.images for one in trials.values()), key=lambda images: images.tokens),
         first=max(firsts, key=lambda example: len(example.prompt_ids), default=None),
     )
 
@@ -255,6 +259,9 @@ class EnvCheck:
             room = config.rollout.max_completion_length
         stretches = itertools.groupby(trajectory.sampled)
         observation = max((len(list(tokens)) for is_own, tokens in stretches if not is_own), default=0)
+        trial.images = ImageStatistics()
+        last = trajectory.pair.rows[-1]
+        trial.images.add([span.image for span in image_spans([*last.prompt.tokens, *last.completion])])
         trial.turn_seconds = seconds
         trial.observation_tokens = observation
         trial.turns = min(config.env.max_turns or max(trajectory.turns, SCRIPTED_TURNS), room // (observation + 1) + 1)

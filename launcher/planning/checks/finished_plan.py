@@ -3,7 +3,8 @@
 from launcher.planning.checks.data import check_data
 from launcher.planning.checks.experts import check_experts
 from launcher.planning.checks.hardware import check_disk, check_forecast, check_gpus, check_host
-from launcher.planning.checks.model import check_architecture, check_context
+from launcher.planning.checks.images import check_images
+from launcher.planning.checks.model import check_architecture, check_context, check_recurrent_kernels
 from launcher.planning.checks.open_env import check_open_env
 from launcher.planning.checks.training import check_batch, check_optimizer, check_returns_to_go, check_schedule
 from launcher.planning.checks.vllm import check_vllm
@@ -13,6 +14,8 @@ from launcher.planning.plan import Plan
 CHECKS = (
     check_context,
     check_architecture,
+    check_recurrent_kernels,
+    check_images,
     check_batch,
     check_returns_to_go,
     check_schedule,

@@ -5,6 +5,7 @@ import math
 
 from algorithms.models.longrope import rope_switch
 from algorithms.models.packing_obstacles import obstacle_to_packing
+from algorithms.models.recurrent.kernels import INSTALL, PACKAGES
 from launcher.planning.plan import Plan
 from rewards.errors import InputError
 
@@ -43,7 +44,7 @@ def check_architecture(plan: Plan) -> None:
     packs = [name for name in ("packing", "padding_free") if plan.config.is_supervised and algo.args.get(name)]
     if packs and (obstacle := obstacle_to_packing(work.model.config)):
         problem = f"With algo.args.{packs[0]}, this model would not keep a row's examples apart, because {obstacle}."
-        if not (plan.placement.on_gpu and all(map(importlib.util.find_spec, ("causal_conv1d", "fla")))):
+        if not (plan.placement.on_gpu and all(map(importlib.util.find_spec, PACKAGES))):
             raise InputError(f"{problem} Remove the option.")
         plan.notes.warnings.append(f"{problem} It then depends on the kernels of causal-conv1d and fla.")
     switch = rope_switch(work.model.config)
@@ -51,4 +52,17 @@ def check_architecture(plan: Plan) -> None:
         plan.notes.warnings.append(
             f"In {algo.runner.name}, a sequence of over {switch} tokens changes the rotary frequencies of its whole "
             "micro-batch (LongRoPE). Lower dataset.max_prompt_length or rollout.max_completion_length to avoid that."
+        )
+
+
+def check_recurrent_kernels(plan: Plan) -> None:
+    """Keep a hybrid's GPU job from being launched without the kernels of its recurrent layers."""
+    if (
+        plan.workload.model.recurrent_layers
+        and plan.placement.on_gpu
+        and not all(map(importlib.util.find_spec, PACKAGES))
+    ):
+        plan.notes.blockers.append(
+            "This model's recurrent layers need flash-linear-attention and causal-conv1d, without which a GPU is many "
+            f"times slower. {INSTALL}"
         )

@@ -120,7 +120,7 @@ def _try(rubric: Rubric, examples: list[Example], tokenizer: Any) -> RewardCheck
     texts = list(map(_trial_answer, chosen))
     token_ids = [tokenizer.encode(text, add_special_tokens=False) if tokenizer else [0] for text in texts]
     answers = [
-        Answer(e.prompt, text, ids, e.columns, opening=e.opening)
+        Answer(e.prompt, text, ids, e.user_columns, opening=e.opening)
         for e, text, ids in zip(chosen, texts, token_ids, strict=True)
     ]
     scores = _score(rubric, chosen, answers)

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from algorithms.data.conversation import CONVERSATION_COLUMNS, SYSTEM_COLUMNS
-from algorithms.data.examples import Example
+from algorithms.data.encoding import decode
+from algorithms.data.examples import IMAGE_COLUMNS, Example
 from algorithms.data.messages import decoded
 from launcher.config.schema import RunConfig
 from rewards.columns import normal
@@ -18,7 +19,8 @@ FOR_THE_PROMPT = {
     **dict.fromkeys(("instruction", "input", "context", "passage", "choices", "options", "question"), INSERT),
     **dict.fromkeys((*SYSTEM_COLUMNS, "history", "tools", "functions"), "see docs/data.md for its layout"),
     **dict.fromkeys(CONVERSATION_COLUMNS, "set +dataset.columns.prompt= to ignore the prompt column"),
-    **dict.fromkeys(("image", "images", "audio", "video", "videos"), "give it as text, which is all that is read"),
+    **dict.fromkeys(IMAGE_COLUMNS, "give it the paths of image files, from the data file's folder"),
+    **dict.fromkeys(("audio", "video", "videos"), "give it as text or images, which are all that is read"),
 }
 FOR_THE_TARGET = dict.fromkeys(
     ("reasoning", "reasoning_content", "thinking", "thought", "rationale", "cot", "complex_cot", "chain_of_thought"),
@@ -45,7 +47,7 @@ def refuse_unused_columns(config: RunConfig, examples: Sequence[Example], tokeni
                 continue
             if first := next(filter(None, map(_words, _texts(value))), None):
                 ids = itertools.chain(example.prompt_ids, *example.demonstration or (), example.rejected_ids)
-                if first[:60] in _words(" ".join([tokenizer.decode(list(ids)), *_texts(example.prompt)])):
+                if first[:60] in _words(" ".join([decode(tokenizer, list(ids)), *_texts(example.prompt)])):
                     read.add(name)
                 unread.setdefault(name, example.source)
     for name, source in unread.items():

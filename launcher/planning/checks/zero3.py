@@ -21,6 +21,7 @@ def obstacle_to_sharding(work: Workload) -> str | None:
         "quantised weights cannot be cut into slices": config.model.quantization,
         "stock TRL's GRPO is not set up for it (algo=grpo is)": config.algo.runner is TRL_GRPO,
         f"the {' and '.join(roles)} learns too, and ranks run it unequally often": roles,
+        "ranks run a trained vision tower unequally often": config.model.vision == "trained",
         "a reward reads signals from inside the policy": any(map(signals_of, components)),
         "sequences past LongRoPE's switch take passes of their own": (
             (rope_switch(model.config) or math.inf) < work.prompt + work.completion

@@ -7,6 +7,8 @@ import re
 
 from algorithms.config.auxiliary_models import REWARD_MODELS, reward_models
 from algorithms.models.longrope import rope_switch
+from algorithms.models.routing_replay import REPLAYED
+from algorithms.models.vision.families import VISIONS
 from launcher.config.schema import RunConfig
 from launcher.planning.inputs.architecture import Architecture
 from launcher.planning.slurm.placement import Placement
@@ -40,7 +42,7 @@ def _problem_with_version() -> str | None:
 def reason_against_vllm(config: RunConfig, model: Architecture, placement: Placement) -> str | None:
     """Why vLLM will not generate for this run, or None if it will."""
     asked = config.rollout.engine == "vllm" or config.rollout.has_server
-    if obstacle := _obstacle(config, model):
+    if obstacle := _obstacle(config, model, placement):
         if asked:
             also = ", and rollout.max_staleness" if config.rollout.max_staleness else ""
             raise InputError(
@@ -59,20 +61,25 @@ def reason_against_vllm(config: RunConfig, model: Architecture, placement: Place
     return _problem_with_version() if has_vllm() else "vLLM is not installed"
 
 
-def _obstacle(config: RunConfig, model: Architecture) -> str | None:
+def _obstacle(config: RunConfig, model: Architecture, placement: Placement) -> str | None:
     """What the run needs that vLLM cannot do, or None if there is no such thing."""
     components = config.all_rewards.all_components().values()
     longest = config.dataset.max_prompt_length + config.longest_completion(config.dataset.max_prompt_length)
     writers = [role for role in reward_models(config, config.all_rewards) if REWARD_MODELS[role].generates]
     temperatures = [recipe.eval.temperature for recipe in config.evaluations.values()]
     temperatures += [part.rollout.temperature for part in config.parts.values()]
+    kind = model.config.get_text_config().model_type
+    is_wrapped = model.config.get_text_config() is not model.config
+    is_known = model.config.model_type in VISIONS
+    is_float32_on_cpus = not placement.on_gpu and config.model.dtype != "bfloat16"
     obstacles = {
         f"{config.algo.runner.name} trains": config.uses_stock_trl,
         f"the summary game generates with two models, the policy and the {' and '.join(writers)}": writers,
         "a reward reads signals from inside the policy": any(map(signals_of, components)),
         "the base is in 8 bits": config.model.quantization == "8bit",
-        "sending it a mixture of experts is untested": model.active_experts,
-        "the model is more than a language model": model.config.get_text_config() is not model.config,
+        f"the routing of a {kind} model cannot be replayed from it": model.active_experts and kind not in REPLAYED,
+        "the model is more than a language model, and of no known family": is_wrapped and not is_known,
+        "its CPU build runs recurrent layers only in bfloat16": model.recurrent_layers and is_float32_on_cpus,
         "it gives a short sequence LongRoPE's long frequencies": (rope_switch(model.config) or math.inf) < longest,
         "the temperature is over its limit of 2": max(temperatures) > 2,
         "it applies min_p and top_p in another order": config.rollout.min_p and config.rollout.top_p < 1,

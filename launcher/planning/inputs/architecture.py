@@ -1,5 +1,6 @@
 """Find a model's shape and weight counts by building it on the meta device, where weights take no memory."""
 
+import copy
 import functools
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,14 +8,30 @@ from typing import Any
 
 import torch
 import yaml
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from algorithms.config.job import ZERO_BUCKET
 from algorithms.config.model import ModelConfig
 from algorithms.models.dense.family import is_dense
 from algorithms.models.experts import bare_parameters, experts_by_layer, has_usual_layout
-from algorithms.models.loading import add_adapters, decoder_layers
+from algorithms.models.loading import add_adapters, decoder_layers, freeze_the_tower
+from algorithms.models.recurrent.delta_net import delta_layers
+from algorithms.models.vision.families import VISIONS, auto_class
+from algorithms.models.vision.vision import Vision
 from rewards.errors import InputError, describe
+
+
+@dataclass(frozen=True)
+class TowerShape:
+    """The shape of a vision tower, with its connector to the language model."""
+
+    parameters: int
+    layers: int
+    hidden: int
+    mlp_width: int
+    patches_per_token: float  # that the tower reads for each image token of the language model
+    feature_levels: int  # the vectors that it gives for each image token
+    geometry: tuple[Any, ...]  # equal for two models that make the same tokens of the same pixels
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,10 @@ class Architecture:
     is_dense: bool  # whether algorithms/models/dense can run the model
     vocabulary: int
     context: int | None  # the most tokens of a sequence, if the model's config says
+    recurrent_layers: int = 0  # those of `layers` that are gated DeltaNets, and keep a state in place of keys
+    recurrent_values: int = 0  # in one such layer's state of one sequence
+    recurrent_width: int = 0  # of one such layer's queries, keys and values together
+    tower: TowerShape | None = None  # None unless the model is loaded with its vision tower
 
     def splits_over(self, gpus: int) -> bool:
         """Whether vLLM's tensor parallelism can split the model's heads and MLP evenly over this many GPUs.
@@ -70,11 +91,11 @@ def inspect_model(model: ModelConfig, folder: Path | None, key: str = "model.pat
     """
     try:
         if folder is None:
-            config = AutoConfig.for_model(**known_models()[model.path]["config"])
+            config = AutoConfig.for_model(**copy.deepcopy(known_models()[model.path]["config"]))
         else:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
         with torch.device("meta"):
-            network = AutoModelForCausalLM.from_config(config, trust_remote_code=model.trust_remote_code)
+            network = auto_class(config, model.vision).from_config(config, trust_remote_code=model.trust_remote_code)
     except Exception as error:
         if "trust_remote_code" in str(error):
             switch = "trust_remote_code" if key == "model.path" else "trust_auxiliary_code"
@@ -82,6 +103,11 @@ def inspect_model(model: ModelConfig, folder: Path | None, key: str = "model.pat
                 f"The model of {key} brings its own code. Read it, then set model.{switch}=true."
             ) from error
         raise InputError(f"{key} is not a causal language model: {describe(error):.200}") from error
+    freeze_the_tower(network, model.vision)
+    vision = VISIONS[config.model_type](network) if network.config.model_type in VISIONS else None
+    tower = _tower_shape(vision) if vision else None
+    of_the_tower = {module for part in vision.modules for module in part.modules()} if vision else set()
+    recurrent = delta_layers(network)
     head = network.get_output_embeddings()
     layers = {
         name: m for name, m in network.named_modules() if type(m).__name__ in ("Linear", "Conv1D") and m is not head
@@ -98,7 +124,7 @@ def inspect_model(model: ModelConfig, folder: Path | None, key: str = "model.pat
                 raise InputError(f"model.lora.target_modules has {target}, but the layers are {', '.join(names)}.")
         try:
             with torch.device("meta"):
-                add_adapters(network, model.lora)
+                add_adapters(network, model.lora, model.vision)
         except ValueError as error:
             raise InputError(f"model.lora cannot be applied: {describe(error):.200}") from error
     trained = [weight.numel() for weight in network.parameters() if weight.requires_grad]
@@ -118,11 +144,12 @@ def inspect_model(model: ModelConfig, folder: Path | None, key: str = "model.pat
     experts = first("num_experts_per_tok") or 0
     mlp = first(*(["moe_intermediate_size"] if experts else []), "intermediate_size", "n_inner", "ffn_dim")
     quantizable = sum(layer.weight.numel() for layer in layers.values())
+    for_text = sum(layer.weight.numel() for layer in layers.values() if layer not in of_the_tower)
     stacked = sum(weight.numel() // layer.count for layer in routed.values() for weight in layer.stack.parameters())
     return Architecture(
         config=config,
         parameters=parameters,
-        active_parameters=quantizable + experts * stacked + text.vocab_size * text.hidden_size,
+        active_parameters=for_text + experts * stacked + text.vocab_size * text.hidden_size,
         trained=sum(trained),
         largest_trained=max(trained),
         oversized=sum(size for size in trained if size > ZERO_BUCKET and size != head.weight.numel()),
@@ -145,4 +172,27 @@ def inspect_model(model: ModelConfig, folder: Path | None, key: str = "model.pat
         is_dense=is_dense(network) and not model.quantization,
         vocabulary=text.vocab_size,
         context=first("max_position_embeddings"),
+        recurrent_layers=len(recurrent),
+        recurrent_values=max((one.num_v_heads * one.head_k_dim * one.head_v_dim for one in recurrent), default=0),
+        recurrent_width=max((one.conv_dim for one in recurrent), default=0),
+        tower=tower,
+    )
+
+
+def _tower_shape(vision: Vision) -> TowerShape:
+    config = vision.model.config.vision_config
+    return TowerShape(
+        parameters=sum(weight.numel() for module in vision.modules for weight in module.parameters()),
+        layers=getattr(config, "depth", None) or config.num_hidden_layers,
+        hidden=config.hidden_size,
+        mlp_width=config.intermediate_size,
+        patches_per_token=vision.patches_per_token,
+        feature_levels=vision.feature_levels,
+        geometry=(
+            vision.tower,
+            vision.placeholder,
+            config.patch_size,
+            getattr(config, "image_size", 0),
+            vision.patches_per_token,
+        ),
     )

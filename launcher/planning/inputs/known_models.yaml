@@ -74,3 +74,30 @@ ibm-granite/granite-3.1-1b-a400m-instruct:
   config: {model_type: granitemoe, vocab_size: 49155, max_position_embeddings: 131072, tie_word_embeddings: true,
     num_local_experts: 32, num_experts_per_tok: 8,
     hidden_size: 1024, intermediate_size: 512, num_hidden_layers: 24, num_attention_heads: 16, num_key_value_heads: 8}
+HuggingFaceTB/SmolVLM-256M-Instruct:
+  parameters: 256_484_928
+  config: {model_type: idefics3, image_token_id: 49190, scale_factor: 4, pad_token_id: 2, tie_word_embeddings: false,
+    text_config: {<<: *smol, vocab_size: 49280, tie_word_embeddings: false},
+    vision_config: {image_size: 512, patch_size: 16,
+      hidden_size: 768, intermediate_size: 3072, num_hidden_layers: 12, num_attention_heads: 12}}
+Qwen/Qwen2.5-VL-3B-Instruct:
+  parameters: 3_754_622_976
+  config: {model_type: qwen2_5_vl, tie_word_embeddings: true,
+    text_config: {vocab_size: 151936, max_position_embeddings: 128000,
+      rope_parameters: {rope_type: default, rope_theta: 1000000.0, mrope_section: [16, 24, 24]},
+      hidden_size: 2048, intermediate_size: 11008, num_hidden_layers: 36, num_attention_heads: 16, num_key_value_heads: 2},
+    vision_config: {hidden_size: 1280, intermediate_size: 3420, depth: 32, num_heads: 16, out_hidden_size: 2048}}
+Qwen/Qwen3.5-4B:  # the counts of Qwen3.5 are of the language model, without the vision tower
+  thinks: true
+  parameters: 4_205_751_296
+  config: {model_type: qwen3_5, tie_word_embeddings: true,
+    text_config: &qwen35 {vocab_size: 248320, max_position_embeddings: 262144, tie_word_embeddings: true, head_dim: 256,
+      linear_num_key_heads: 16, linear_num_value_heads: 32, linear_key_head_dim: 128, linear_value_head_dim: 128,
+      hidden_size: 2560, intermediate_size: 9216, num_hidden_layers: 32, num_attention_heads: 16, num_key_value_heads: 4},
+    vision_config: {hidden_size: 1024, intermediate_size: 4096, depth: 24, num_heads: 16, out_hidden_size: 2560}}
+Qwen/Qwen3.5-9B:
+  thinks: true
+  parameters: 8_953_803_264
+  config: {model_type: qwen3_5, tie_word_embeddings: false,
+    text_config: {<<: *qwen35, tie_word_embeddings: false, hidden_size: 4096, intermediate_size: 12288},
+    vision_config: {hidden_size: 1152, intermediate_size: 4304, depth: 27, num_heads: 16, out_hidden_size: 4096}}

@@ -16,11 +16,13 @@ from algorithms.models.logits import tile_tokens
 from launcher.config.schema import RunConfig
 from launcher.planning.inputs.architecture import Architecture
 from launcher.planning.inputs.auxiliary_models import AuxiliarySize
+from launcher.planning.sizing.images import ExpectedImages, TowerCost
 from launcher.planning.slurm.placement import GB, Placement
 
 Items = dict[str, float]  # bytes, by the name of what holds them
 
 TILE_COPIES = 9  # copies of a tile of logits that the Jensen-Shannon divergence holds
+RECURRENT_COPIES = 4
 VLLM_BLOCK = {True: 16, False: 128}  # tokens in a block of vLLM's cache, by whether it runs on a GPU
 ASSUMED_BYTES = {True: 22 * GB, False: 8 * GB}  # a rank's device memory if it is unknown, by whether it is a GPU
 
@@ -50,6 +52,7 @@ class Footprint:
     merges: tuple[str, ...] = ()  # roles of the models whose adapters must be merged first; "" is the policy
     reason_against_vllm: str | None = "this run is on CPUs"  # None if the run generates with vLLM
     held_out_sets: dict[str, int] = field(default_factory=dict)  # prompts by set; "" is the run's own held-out rows
+    images: ExpectedImages = field(default_factory=ExpectedImages)
 
     # ---- Counts
 
@@ -138,7 +141,21 @@ class Footprint:
     @property
     def cache_bytes_per_token(self) -> int:
         """The bytes that one token takes in the key-value cache."""
-        return self.model.layers * 2 * self.model.key_width * self.width
+        return (self.model.layers - self.model.recurrent_layers) * 2 * self.model.key_width * self.width
+
+    @property
+    def state_bytes_per_sequence(self) -> int:
+        """The bytes of one sequence's states in a hybrid's recurrent layers. Their matrices are in float32."""
+        model = self.model
+        return model.recurrent_layers * (4 * model.recurrent_values + 3 * model.recurrent_width * self.width)
+
+    @cached_property
+    def tower(self) -> TowerCost | None:
+        """What the vision tower takes for the run's images, or None if there are none."""
+        if not (self.model.tower and self.images.largest):
+            return None
+        is_trained = self.config.model.vision == "trained" and self.config.trains
+        return TowerCost(self.model.tower, self.images, self.model.hidden, self.width, is_trained)
 
     @cached_property
     def zero_stage(self) -> int:
@@ -230,6 +247,7 @@ class Footprint:
             "weights": self.weights,
             "reference model": self.weights if has_copy else 0,
             **auxiliary,
+            "images' features": self.tower.kept_bytes if self.tower else 0,
             "float32 master weights": 4 * on_device if self.zero else 0,
             "optimiser state": self.state_bytes * on_device,
             "gradients": 4 * on_device if self.zero_stage == 3 else 0,
@@ -306,6 +324,7 @@ class Footprint:
         # The host's allocator keeps what the optimiser's step has freed, and the next pass cannot reuse all of it.
         return (self.gradients if self.placement.on_gpu else self.optimizer_step) | {
             "activations": activations,
+            "vision tower": self._tower_in_training(tokens, checkpoints, activations + head),
             "output head": head,
             "gradient buckets": self._gradients_in_transit,
             **self.gathered_layer,
@@ -313,6 +332,17 @@ class Footprint:
             "experts with their adapters added": copies,
             "frozen models' activations and logits": teachers,
         }
+
+    def _tower_in_training(self, tokens: int, checkpoints: bool, of_the_policy: float) -> float:
+        """The bytes that the vision tower adds to a micro-batch's peak.
+
+        A frozen one runs before the policy's activations exist, so it can use their `of_the_policy` bytes.
+        """
+        if not self.tower:
+            return 0
+        group = self.config.algo.num_generations if self.shared and self.images.are_per_prompt else 1
+        episodes = math.ceil(tokens / self.tokens_of(group))
+        return max(self.tower.training_bytes(episodes, checkpoints), self.tower.passing_bytes - of_the_policy)
 
     @property
     def _gradients_of_a_layer(self) -> float:
@@ -344,7 +374,7 @@ class Footprint:
         in_attention = (tokens + copied) * 2 * model.query_width * width if in_one_call else 0
         attention = 2 * model.query_width + 2 * model.key_width
         if self.has_own_layers:
-            normed_heads = model.query_width + model.key_width if model.config.model_type == "qwen3" else 0
+            normed_heads = model.query_width + model.key_width if model.config.model_type.startswith("qwen3") else 0
             for_weights = 7 * config.model.lora.r or 2 * model.hidden + model.mlp_width
             vectors = 2 * model.hidden + attention + normed_heads + 2 * model.mlp_width + for_weights
             layer = tokens * width * (vectors + (0 if in_one_call else model.query_width))
@@ -353,6 +383,9 @@ class Footprint:
             vectors = (4 + 2 * model.active_experts) * model.hidden + attention + model.mlp_tensors * model.mlp_width
             layer = tokens * (8 * model.hidden + width * vectors) * (2 if config.model.lora.use_dora else 1)
             passing = layer // 2
+        if model.recurrent_layers:  # such a layer keeps several copies of its inputs, and a matrix for each chunk
+            layer += tokens * width * RECURRENT_COPIES * model.recurrent_width
+            passing += tokens * width * 2 * model.recurrent_values // 64
         return layer + copied * 2 * model.key_width * width, max(passing, in_attention)
 
     def _frozen_scorers(self, tokens: int, of_the_policy: float) -> float:
@@ -396,10 +429,12 @@ class Footprint:
         prefill = (
             (packed if self.shared else rows * self.prompt) * (3 * model.mlp_width + 4 * model.hidden) * self.width
         )
+        prefill = max(prefill, math.ceil(self.tower.passing_bytes) if self.tower else 0)
         # A GPU's kernels hold no scores, but the run must fit if they fail their check.
         scores = rows * model.heads * (self.prompt + rollout.room_after(1)) * 16
         return {
             "key-value cache": (prompts * self.prompt + rows * rollout.room_after(1)) * self.cache_bytes_per_token,
+            "recurrent states": (prompts + rows) * self.state_bytes_per_sequence,
             "generation buffers": prefill + scores + rows * model.vocabulary * 32 + self.adapted_layer_of_experts,
         }
 
@@ -413,4 +448,8 @@ class Footprint:
         # Each row has its own copy of the prompt's last block, and a partly filled block. vLLM reserves one more.
         blocks = 2 * rows + 1 if rows else 0
         cache = (self.tokens_of(rows) + blocks * VLLM_BLOCK[self.placement.on_gpu]) * self.cache_bytes_per_token
-        return self.model.parameters * self.width + cache + 3 * GB
+        if self.model.recurrent_layers and rows:
+            # A block is as large as a state, so few prompts are shared. A row has two states, and a block to spare.
+            cache = rows * (self.prompt + self.completion) * self.cache_bytes_per_token
+            cache += 3 * (rows + 1) * self.state_bytes_per_sequence
+        return self.model.parameters * self.width + cache + 3 * GB + (self.tower.passing_bytes if self.tower else 0)

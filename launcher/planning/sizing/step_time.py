@@ -26,6 +26,7 @@ REPLAY_SECONDS = 3e-6  # that a GPU spends on each operator of a CUDA graph, how
 PASS_SECONDS_PER_LAYER = 1.0e-3  # to issue a forward pass without gradients
 MICRO_BATCH_SECONDS_PER_LAYER = 5e-3  # to issue a forward and a backward pass
 TOKEN_SECONDS = {"builtin": 2e-6, "vllm": 12e-6}  # to take one sampled token from an engine
+IMAGE_SECONDS = 0.02  # to decode and scale one image
 CORE_FLOPS = 50e9
 CORE_BYTES_PER_SECOND = 8e9
 NETWORK_BYTES_PER_SECOND = 12.5e9  # 100 Gbit/s between nodes
@@ -146,7 +147,19 @@ class Speed:
     def _flops(self, tokens: float, context: float) -> float:
         """The FLOP of a forward pass over `tokens`: two per active weight, and attention over `context` tokens."""
         model = self.work.model
-        return tokens * (2 * model.active_parameters + 4 * model.layers * model.query_width * context)
+        attending = model.layers - model.recurrent_layers
+        recurrence = 8 * model.recurrent_layers * model.recurrent_values
+        return tokens * (2 * model.active_parameters + 4 * attending * model.query_width * context + recurrence)
+
+    def _looking(self, episodes: int) -> float:
+        """The estimated seconds of preparing so many episodes' images, and running the vision tower once over each."""
+        work = self.work
+        if not work.tower:
+            return 0.0
+        distinct = math.ceil(episodes / work.config.algo.num_generations) if work.images.are_per_prompt else episodes
+        computing = work.tower.flops_per_episode / self._rates[0]
+        issuing = work.images.per_episode * work.tower.tower.layers * PASS_SECONDS_PER_LAYER
+        return distinct * (max(computing, issuing) + work.images.per_episode * IMAGE_SECONDS)
 
     def _generation(self, rows: int, prompts: int, length: int) -> float:
         """The estimated seconds in which a rank gets `rows` completions of `length` tokens for `prompts` prompts.
@@ -155,6 +168,7 @@ class Speed:
         """
         work = self.work
         launched = not work.uses_vllm
+        episodes = rows
         batches = math.ceil(rows / work.generation_batch)
         gpus = work.config.rollout.vllm.server_gpus if work.placement.on_gpu else 0
         if gpus:  # from here on, one server's share
@@ -166,7 +180,7 @@ class Speed:
         width = rows / batches
         cached = (prompts * self.prompt + rows * length / 2) / batches * work.cache_bytes_per_token
         is_ours = launched and work.has_own_layers
-        moved = work.whole_weights + cached + self._activation_bytes(width)
+        moved = work.whole_weights + cached + self._activation_bytes(width) + 4 * width * work.state_bytes_per_sequence
         token = self._pass(self._flops(width, self.prompt + length / 2), moved, launched=launched and not is_ours)
         if is_ours:
             per_op = REPLAY_SECONDS if work.placement.on_gpu else LAUNCH_SECONDS
@@ -176,6 +190,7 @@ class Speed:
         passes = min(prompts, math.ceil(prompts * self.prompt / PREFILL_TOKENS[work.placement.on_gpu])) or 1
         flops = self._flops(prompts * self.prompt / passes, self.prompt / 2)
         prefill = passes * (self._pass(flops, work.whole_weights, launched=launched) / (gpus or 1) + gathering)
+        prefill += self._looking(episodes) / (gpus or 1)
         env = self.env
         if not env:
             return prefill + batches * length * token
@@ -250,6 +265,9 @@ class Speed:
             passes += algo.num_iterations
         # ZeRO-3 gathers the layers only once for a whole backward pass.
         gathered = batches * (passes - algo.num_iterations * extra_in_backward)
+        # A frozen tower's features are left from generating, unless vLLM has done that, or nothing is generated.
+        looks = passes if work.config.model.vision == "trained" else float(work.uses_vllm or work.config.is_supervised)
+        waiting += looks * self._looking(rows)
         return passes * forward + waiting + gathered * self._gathering + self._optimiser(algo.num_iterations * batches)
 
     @property

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from algorithms.images.store import ImageStore
 from algorithms.system.run_folder import COMPLETIONS, EVAL_COMPLETIONS
 from launcher.results.logged_completions import Row, parse_rows, prompt_of, turns_of
+from launcher.results.report.images import thumbnails
 
 MAX_CHARACTERS = 6_000  # shown of one prompt, completion or message
 MAX_TURNS = 40  # messages shown of one episode
@@ -16,7 +18,9 @@ READ_WHOLE = 8
 Group = dict[str, Any]
 
 
-def sample_groups(folder: Path, room: int, encode: Callable[[Any], str]) -> tuple[list[Group], bool]:
+def sample_groups(
+    folder: Path, room: int, encode: Callable[[Any], str], images: ImageStore
+) -> tuple[list[Group], bool]:
     """Sample a run's logged completions, grouped by prompt and step. Also returns whether that is all of them.
 
     The groups take at most `room` bytes once serialised by `encode`. Held-out completions get up to a quarter of that.
@@ -33,6 +37,12 @@ def sample_groups(folder: Path, room: int, encode: Callable[[Any], str]) -> tupl
             complete &= is_small
             for group in _spread_out(list(_groups(file))) if is_small else _probe(file, size):
                 group["heldOut"] = name == EVAL_COMPLETIONS
+                texts = [
+                    group["prompt"],
+                    *(text for answer in group["answers"] for _, text, _ in answer.get("turns", ())),
+                ]
+                if shown := thumbnails(texts, images):
+                    group["images"] = shown
                 if (cost := len(encode(group)) + 1) > allowed:
                     complete = False
                     break

@@ -136,13 +136,20 @@ function marked(text, pattern) {
   return element("pre", {}, ...pieces.map((piece, index) => (index % 2 ? element("mark", {}, piece) : piece)));
 }
 
-function transcript(answer, pattern) {
+function pictures(text, images = {}) {
+  const shown = Object.entries(images).filter(([mark]) => text.includes(mark));
+  shown.sort(([a], [b]) => text.indexOf(a) - text.indexOf(b));
+  return shown.map(([mark, src]) => element("img", { src, alt: mark, title: mark }));
+}
+
+function transcript(answer, pattern, images) {
   if (!answer.turns) return [marked(answer.text, pattern)];
   return answer.turns.map(([role, text, note]) => element(
     "div",
     { className: role === "assistant" ? "turn" : "turn observation" },
     element("div", { className: "role" }, note ? `${role} · ${note}` : role),
     marked(text, pattern),
+    ...pictures(text, images),
   ));
 }
 
@@ -158,7 +165,7 @@ function groupCard({ run, group }, pattern) {
     "tr",
     {},
     ...columns.map(([, value]) => element("td", {}, figure(value(answer)))),
-    element("td", {}, ...transcript(answer, pattern), element("div", { className: "flag" }, flags(answer))),
+    element("td", {}, ...transcript(answer, pattern, group.images), element("div", { className: "flag" }, flags(answer))),
   ));
   const where = [runs.length > 1 && run.label, `step ${group.step}`, group.heldOut ? "held out" : `group ${group.group}`, group.source];
   const ending = element("summary", {}, `Prompt: ${group.prompt.length > 150 ? "…" : ""}${group.prompt.slice(-150)}`);
@@ -167,7 +174,12 @@ function groupCard({ run, group }, pattern) {
     { className: "group" },
     element("h3", {}, where.filter(Boolean).join(" · ")),
     element("details", { open: Boolean(pattern?.test(group.prompt)) }, ending, marked(group.prompt, pattern)),
-    element("table", {}, element("tr", {}, ...[...columns, ["completion"]].map(([name]) => element("th", {}, name))), ...rows),
+    element(
+      "div",
+      { className: "beside" },
+      ...pictures(group.prompt, group.images),
+      element("table", {}, element("tr", {}, ...[...columns, ["completion"]].map(([name]) => element("th", {}, name))), ...rows),
+    ),
   );
 }
 

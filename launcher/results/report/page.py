@@ -13,6 +13,7 @@ from launcher.results.cost import cost_of
 from launcher.results.ranking import Ranking
 from launcher.results.report.completions import sample_groups
 from launcher.results.report.curves import curves_of, leading_metrics, points_per_curve
+from launcher.results.report.images import store_of
 from launcher.results.tables import as_rows
 from launcher.runs.run import now
 
@@ -49,7 +50,10 @@ def _content(ranking: Ranking) -> dict[str, Any]:
     room = COMPLETION_BYTES
     for number, (place, member) in enumerate(members):
         share = room // min(len(members) - number, 20)
-        groups, complete = sample_groups(member.file.parent, share, _as_json) if member.status else ([], True)
+        groups: list[dict[str, Any]] = []
+        complete = True
+        if member.status:
+            groups, complete = sample_groups(member.file.parent, share, _as_json, store_of(member.status.run))
         room -= len(_as_json(groups))
         cost = cost_of(member)
         runs.append(

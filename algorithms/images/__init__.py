@@ -1,0 +1,1 @@
+"""How an image stands in text, in token ids and on disk. This package imports no torch."""
