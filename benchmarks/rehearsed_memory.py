@@ -22,10 +22,12 @@ from rewards.errors import InputError
 
 LOWEST, HIGHEST = 0.97, 1.15
 MAIN_JOB = "algo=grpo model=qwen7b"
-FOR_CPUS = ("treasure", "warehouse")
+FOR_CPUS = ("dots", "treasure", "warehouse")
 EXPERIMENTS = sorted(file for file in (ROOT / "conf" / "experiment").glob("*.yaml") if file.stem not in FOR_CPUS)
 JOBS = [
     *(f"{MAIN_JOB} hardware={preset}" for preset in ("a100x8", "h100x1 hardware.offload_optimizer=true")),
+    "algo=grpo model=qwen3_5_4b hardware=h100x8",
+    "algo=grpo model=qwen3_5_9b hardware=h100x8",
     *(f"experiment={file.stem}" + " hardware=h100x8" * ("/hardware" not in file.read_text()) for file in EXPERIMENTS),
 ]
 

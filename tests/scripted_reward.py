@@ -18,6 +18,12 @@ def share_of_a(completions, trainer_state, **_):
     return [text.count("a") / 8 + len(text) / 100 for text in texts]
 
 
+def share_of_letters(completions, trainer_state, **_):
+    """For a tokenizer of bytes, of which few are an a."""
+    share_of_a(completions, trainer_state)
+    return [sum(map(str.isalpha, completion[-1]["content"])) / 12 for completion in completions]
+
+
 def act(step):
     if step in RAISING:  # also when it is asked again, a prompt at a time
         raise ValueError("the scripted grader error")

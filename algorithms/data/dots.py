@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from algorithms.data.maths import Maths
 from algorithms.data.sources import Row
 
-USUAL_ROWS = 128
+USUAL_ROWS = 88
 MOST_DOTS = 4
 CELLS = 3  # along each side of a picture. A cell holds at most one dot
 CELL_PIXELS = 64

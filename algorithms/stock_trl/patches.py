@@ -44,3 +44,11 @@ def save_checkpoint_now(trainer: Any) -> None:
     A callback can only ask for a checkpoint after a step.
     """
     trainer._save_checkpoint(trainer.model_wrapped, None)
+
+
+def divide_by_the_steps_tokens(trainer: Any) -> None:
+    """Have an SFTTrainer take its loss's mean over the tokens of a whole step.
+
+    For a vision-language model it would average the micro-batches' means, so that their size changed the update.
+    """
+    trainer.model_accepts_loss_kwargs = True

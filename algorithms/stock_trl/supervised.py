@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from algorithms.config.algo import SupervisedConfig
+from algorithms.config.algo import PreferenceConfig, SupervisedConfig
 from algorithms.runtime.bookkeeper import Bookkeeper
 from algorithms.stock_trl.bridge import Bridge, common_options
 from algorithms.stock_trl.images import SFTTrainerWithImages
 from algorithms.stock_trl.options import build_trainer, with_arguments
+from algorithms.stock_trl.patches import divide_by_the_steps_tokens
 
 
 class Supervised:
@@ -33,4 +34,6 @@ class Supervised:
             )
         else:
             trainer = build_trainer(self.config, options, actor.policy.model, reference, actor.tokenizer, examples)
+        if not isinstance(self.config, PreferenceConfig):
+            divide_by_the_steps_tokens(trainer)
         bridge.train(trainer)

@@ -8,6 +8,7 @@ ARCHITECTURES = {
     "GPT-2": "openai-community/gpt2",
     "OLMoE": "allenai/OLMoE-1B-7B-0125-Instruct",
     "Granite MoE": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "Qwen3.5-4B": "Qwen/Qwen3.5-4B",
 }
 TRAININGS = {
     "LoRA": "model.lora.r=8 algo.beta=0.01",
@@ -38,6 +39,7 @@ CHECKS = {  # the most informative first, since time may run out
     "kernel: variable-length attention": Check("kernels", "varlen_attention"),
     "decoding: CUDA graphs": Check("kernels", "cuda_graphs"),
     "kernel: grouped experts": Check("kernels", "grouped_experts"),
+    "kernel: recurrent layers": Check("kernels", "recurrent_kernels"),
     "kernel: attention over a long group": Check("kernels", "long_group"),
     **{f"pass: {name}": Check("kernels", "training_pass", (path,)) for name, path in ARCHITECTURES.items()},
     **{f"decoding: {name}": Check("kernels", "decoding", (path,)) for name, path in ARCHITECTURES.items()},

@@ -1,6 +1,7 @@
 """The product's kernels and shortcuts against transformers' plain forward pass, on two layers of each architecture."""
 
 import copy
+import importlib.util
 import itertools
 import time
 from collections.abc import Iterable
@@ -27,6 +28,7 @@ from algorithms.models.lora_merging import fuse_lora_addition
 from algorithms.models.packed_attention import varlen_problem
 from algorithms.models.pairs import Pair
 from algorithms.models.policy import Policy
+from algorithms.models.recurrent.kernels import PACKAGES, delta_kernel_problem
 from algorithms.system.device import has_bfloat16
 from algorithms.system.transfers import Download
 from benchmarks.gpu_check.catalogue import ARCHITECTURES
@@ -94,6 +96,14 @@ def long_group(setting: Setting) -> str:
     policy([Pair.of([2] * 2048, [member] + [3] * 4095) for member in range(16)]).logprobs.sum().backward()
     peak = torch.cuda.max_memory_allocated() / 2**30
     return expect(peak < 3 * model.dtype.itemsize, f"16 completions of 4,096 tokens take {peak:.1f} GB")
+
+
+def recurrent_kernels(setting: Setting) -> str:
+    """The gated delta rule and its convolution, with the gradient of the state that completions share."""
+    if not (setting.on_gpu and all(map(importlib.util.find_spec, PACKAGES))):
+        raise Skipped("they need a GPU, and the hybrid extra")
+    problem = delta_kernel_problem(torch.device(setting.device))
+    return expect(not problem, problem or "equal to the reference code")
 
 
 def training_pass(setting: Setting, name: str) -> str:

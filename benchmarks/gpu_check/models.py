@@ -23,7 +23,10 @@ TOY = {
 
 def random_model(setting: Setting, name: str, dtype: torch.dtype = torch.float32, **changes: Any) -> Any:
     """A preset's architecture with these changes, and shrunk unless the setting has real shapes."""
-    shape = known_models()[name]["config"] | ({} if setting.real_shapes else TOY) | changes
+    shape = known_models()[name]["config"]
+    if shape["model_type"] == "qwen3_5":  # its language model, with one layer of each kind
+        shape = shape["text_config"] | {"model_type": "qwen3_5_text", "full_attention_interval": 2}
+    shape = shape | ({} if setting.real_shapes else TOY) | changes
     if shape["model_type"] == "gpt2":
         shape.pop("num_key_value_heads", None)
     config = AutoConfig.for_model(**shape | {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": None})

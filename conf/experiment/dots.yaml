@@ -7,5 +7,5 @@ model:
   image_processor_kwargs: {do_image_splitting: false}  # one tile of 64 tokens, where it would make 17
 train:
   prompts_per_step: 4
-  max_steps: 20
-  eval_steps: 50%
+  max_steps: 24
+  eval_steps: 100%

@@ -35,15 +35,15 @@ COMPLETIONS = [[40, 41, 42], [50, 51, 52, 53, 54]]
 MAX_LENGTH = 300
 
 
+def load_actor(folder, vision="frozen", lora=0, **changes):
+    model = ModelConfig(str(folder), dtype="float32", vision=vision, lora=LoraConfig(lora), **changes)
+    files = ModelFiles(str(folder), str(folder), None)
+    return Actor.load(Recipe(model=model), files, torch.device("cpu"), [5, 6, 7, 8], MAX_LENGTH)
+
+
 @pytest.fixture(scope="module")
 def load(seeing_model):
-    def loaded(family, vision="frozen", lora=0, **changes):
-        folder = str(seeing_model(family))
-        model = ModelConfig(folder, dtype="float32", vision=vision, lora=LoraConfig(lora), **changes)
-        files = ModelFiles(folder, folder, None)
-        return Actor.load(Recipe(model=model), files, torch.device("cpu"), [5, 6, 7, 8], MAX_LENGTH)
-
-    return loaded
+    return lambda family, *settings, **changes: load_actor(seeing_model(family), *settings, **changes)
 
 
 @pytest.fixture(scope="module")

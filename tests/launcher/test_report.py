@@ -7,8 +7,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from launcher.results.report import curves, page
+from tests.image_tasks import write_image_task
 from tests.made_up_runs import learning, make_runs, write_completions, write_state
-from tests.support import launch, require
+from tests.support import REPOSITORY, launch, require
 
 pytestmark = pytest.mark.processes
 
@@ -136,3 +137,13 @@ def test_other_trainers_files_make_a_report(report, shared_data):
     tab = report(shared_data / "configs/trainer_state", shared_data.parent / "originals/expert_cache.trainer_state.txt")
     expect(tab.locator("#diagnosis")).to_contain_text("About 37% of completions are cut off")
     expect(tab.locator("#completions-section")).to_be_hidden()
+
+
+def test_a_prompts_images_stand_beside_its_completions(project, seeing_model, report):
+    project.inputs = write_image_task(project.folder, project.inputs, seeing_model("qwen2_5_vl"))
+    shutil.copy(REPOSITORY / "tests" / "scripted_reward.py", project.folder)
+    project.launch("train.max_steps=1", "train.eval_steps=0", "train.prompts_per_step=9", "algo.num_generations=2")
+    groups = report(project.run).locator(".group")
+    expect(groups).to_have_count(9)
+    widths = groups.evaluate_all("all => all.map(one => [...one.querySelectorAll('img')].map(i => i.naturalWidth))")
+    assert sorted(widths) == [[]] * 3 + [[16]] * 3 + [[16, 24]] * 3
