@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.tiny import SMALL, byte_tokenizer
@@ -68,6 +69,10 @@ def save_seeing_model(folder, model_type="idefics3", head_dim=16, **changes):
         if name.endswith("mm_input_projection_weight"):  # Gemma's starts at zero
             weight.data.normal_(std=0.1)
     model.save_pretrained(folder)
+    if model_type == "gemma3":  # the published checkpoints' names, which vLLM expects
+        file = folder / "model.safetensors"
+        named = {name.replace("vision_tower.", "vision_tower.vision_model."): x for name, x in load_file(file).items()}
+        save_file(named, file, {"format": "pt"})
     tokenizer.save_pretrained(folder)
     scaling = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(image_processor | scaling))

@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from peft import LoraConfig as PeftLoraConfig
 from peft import get_peft_model
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
 from algorithms.config.job import ModelFiles
@@ -51,7 +53,7 @@ def load_base_model(config: ModelConfig, files: ModelFiles, device: torch.device
     dtype = getattr(torch, config.dtype)
     device = HOST if to_shard else device
     options: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
-    shape = AutoConfig.from_pretrained(files.weights, **options)
+    shape = _load_config(files.weights, config.trust_remote_code)
     if getattr(shape.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
     if config.quantization == "4bit":
@@ -61,11 +63,23 @@ def load_base_model(config: ModelConfig, files: ModelFiles, device: torch.device
     elif config.quantization == "8bit":
         options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
     loader = auto_class(shape, config.vision)
-    model = loader.from_pretrained(files.weights, dtype=dtype, device_map={"": device}, **options)
+    model = loader.from_pretrained(files.weights, config=shape, dtype=dtype, device_map={"": device}, **options)
     freeze_the_tower(model, config.vision)
     if getattr(model.config, "output_router_logits", False):  # it would compute a balancing loss at every token
         model.config.output_router_logits = False
     return model
+
+
+def _load_config(folder: str, trust_remote_code: bool) -> Any:
+    """Load a model's config as transformers' own class.
+
+    A vLLM in this process registers its classes for some model types, such as Qwen3.5's, and transformers' models
+    cannot be built from those.
+    """
+    found = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if type(found).__module__.startswith("vllm.") and found.model_type in CONFIG_MAPPING_NAMES:
+        return getattr(transformers, CONFIG_MAPPING_NAMES[found.model_type]).from_pretrained(folder)
+    return found
 
 
 def freeze_the_tower(model: Any, vision: str) -> None:

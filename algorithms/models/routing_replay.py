@@ -19,9 +19,7 @@ from algorithms.models.packing import PackedRow
 from algorithms.models.pairs import Pair
 from rewards.errors import RunError
 
-REPLAYED = frozenset(
-    {"granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "qwen3_vl_moe_text"}
-)
+REPLAYED = frozenset({"granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text"})
 """The model types of the mixtures of experts whose routing can be replayed."""
 OWN_CHOICE = -1  # in place of a token's experts: its router chooses
 

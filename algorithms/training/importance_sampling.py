@@ -71,7 +71,14 @@ class ImportanceSampling:
         known = self.log_ratios[is_known].double()
         dropped = _is_dropped(self.log_ratios, self.is_stale)[is_known].double()
         mine = [*map(_Summary.of, (known.abs(), known.exp().clamp(max=self.cap), dropped))] if len(known) else None
-        found = [summaries for summaries in ranks.gather(mine) if summaries]
+        unknown = int((mask.bool() & self.sampler.isnan()).sum())
+        of_each_rank, unknown_counts = zip(*ranks.gather((mine, unknown)), strict=True)
+        found = [summaries for summaries in of_each_rank if summaries]
+        if sum(unknown_counts) > sum(gaps.tokens for gaps, _, _ in found):
+            raise RunError(
+                "Most of vLLM's log-probabilities are not numbers, so it does not run this model properly. Resume "
+                "with rollout.engine=builtin."
+            )
         if not found:
             return {}
         gaps, ratios, drops = map(_Summary.joined, zip(*found, strict=True))

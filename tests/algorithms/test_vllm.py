@@ -1,5 +1,6 @@
 """A colocated vLLM and the importance weights, over a stand-in. The tests in tests/vllm take the real one."""
 
+import math
 import pickle
 import sys
 from concurrent.futures import Future
@@ -106,6 +107,18 @@ def test_a_loss_sees_the_importance_weights_or_gets_them_in_its_advantages(train
     assert aware.advantages.size(1) == 1 and aware.importance_weights.std() > 0.1 and unaware.importance_weights == 1
     torch.testing.assert_close(unaware.advantages, aware.advantages * aware.importance_weights)
     assert losses[0] == pytest.approx(losses[1], abs=1e-6)
+
+
+def test_a_sampler_whose_log_probabilities_are_not_numbers_fails_the_run(train, stand_in, monkeypatch):
+    answer = colocated.sampled_in
+
+    def broken(output):
+        found = answer(output)
+        return found._replace(logprobs=[math.nan] * len(found.tokens))
+
+    monkeypatch.setattr(colocated, "sampled_in", broken)
+    with pytest.raises(RunError, match="are not numbers"):
+        train(VLLM[0], "train.max_steps=1")
 
 
 def test_a_sampler_that_runs_another_model_fails_the_run(train, stand_in, monkeypatch):

@@ -1,13 +1,15 @@
 """Models that see, hybrids and mixtures of experts on the real vLLM, tiny and random, in its CPU build."""
 
+import json
 import shutil
 
 import pytest
+from PIL import Image
 
 from tests.image_tasks import write_image_task
 from tests.support import REPOSITORY, column, merged
 from tests.tiny import save_tiny_model, tiny_tokenizer
-from tests.tiny_families import HYBRIDS, save_seeing_model, tiny_hybrid
+from tests.tiny_families import HYBRIDS, SHARED_EXPERT, save_seeing_model, tiny_hybrid
 from tests.vllm.test_real_vllm import GAP, LORA, SERVER, TURNS, TWICE, VLLM, assert_follows_the_policy
 
 pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("cold_ranks")]
@@ -28,6 +30,9 @@ def assert_follows(run, settings):
 
 def with_images(project, family):
     model = save_seeing_model(project.folder / "model", family, head_dim=64, initializer_range=0.05)
+    # vLLM resizes with torchvision, whose smooth filters round otherwise than PIL's. Their nearest pixels agree.
+    file = model / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"resample": Image.Resampling.NEAREST}))
     shutil.copy(REPOSITORY / "tests" / "scripted_reward.py", project.folder)
     project.inputs = write_image_task(project.folder, project.inputs, model)
 
@@ -41,9 +46,7 @@ def cases(*found):
     ("smolvlm", LORA),
     ("qwen2_5_vl", TRAINED),
     ("qwen3_vl", [*SERVER, *LORA, *SLIDES]),
-    ("qwen3_vl_moe", []),
     ("qwen3_5", BFLOAT16),
-    ("gemma3", []),
 )
 def test_it_sees_images_as_the_policy_does(project, family, settings):
     with_images(project, family)
@@ -80,6 +83,7 @@ def test_it_samples_from_each_steps_weights(project, family, settings):
         tiny_hybrid(family, 64, **WIDE).save_pretrained(folder)
         tiny_tokenizer().save_pretrained(folder)
     else:
-        save_tiny_model(folder, family, **WIDE, moe_intermediate_size=32, shared_expert_intermediate_size=32)
+        shared = SHARED_EXPERT if family == "qwen2_moe" else {}
+        save_tiny_model(folder, family, **WIDE, **shared, moe_intermediate_size=32)
     project.launch(*merged([*VLLM, *TWICE, f"model.path={folder}"], settings))
     assert_follows(project.run, settings)

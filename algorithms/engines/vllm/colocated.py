@@ -13,6 +13,7 @@ from algorithms.config.job import Sizes
 from algorithms.engines.vllm.backend import ON_CPUS, Sampled, VllmRequest, model_options
 from algorithms.engines.vllm.images import VllmImages
 from algorithms.engines.vllm.weights import merged_weights
+from algorithms.engines.vllm.worker import LOAD_WEIGHTS
 from algorithms.images.tokens import has_images
 from algorithms.models.actor import Actor
 from algorithms.system.device import free_and_total_memory, release_cached_memory
@@ -75,8 +76,7 @@ class Colocated:
             PEAK_MEMORY.leave_out(self.device, 0)
             self.llm.wake_up(tags=["weights"])
         if self.loaded_version != policy_version:
-            # Unlike a model's own load_weights, this also lays each layer out again for vLLM's kernels.
-            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": merged_weights(self.policy)})
+            self.llm.collective_rpc(LOAD_WEIGHTS, kwargs={"weights_iterator": merged_weights(self.policy)})
             self.llm.reset_prefix_cache()
             if self.sees:
                 self.llm.llm_engine.reset_encoder_cache()

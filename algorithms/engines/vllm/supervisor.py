@@ -20,6 +20,7 @@ from typing import Any
 from algorithms.engines.vllm import process
 from algorithms.engines.vllm.client import Client, Refused
 from algorithms.engines.vllm.memory_files import MemoryFiles
+from algorithms.engines.vllm.worker import LOAD_WEIGHTS
 from algorithms.system.control import Control
 from rewards.atomic_files import write_json
 from rewards.errors import describe
@@ -164,7 +165,7 @@ class Supervisor:
             self._post("/pause?mode=keep&clear_cache=false")
             self._files.show_in(Path(path))
             if not self.has_adapter:
-                self._post("/collective_rpc", method="reload_weights", kwargs={"weights_path": path})
+                self._post("/collective_rpc", method=LOAD_WEIGHTS, kwargs={"weights_path": path})
                 self._post("/reset_encoder_cache")  # the workers have dropped their images' features
             elif self._knows_adapter:
                 # vLLM reads a removed adapter again for its next pass. With load_inplace it would for every pass.

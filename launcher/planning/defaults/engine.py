@@ -71,6 +71,7 @@ def _obstacle(config: RunConfig, model: Architecture, placement: Placement) -> s
     kind = model.config.get_text_config().model_type
     is_wrapped = model.config.get_text_config() is not model.config
     is_known = model.config.model_type in VISIONS
+    attends_both_ways = config.model.sees and is_known and VISIONS[model.config.model_type].attends_both_ways
     is_float32_on_cpus = not placement.on_gpu and config.model.dtype != "bfloat16"
     obstacles = {
         f"{config.algo.runner.name} trains": config.uses_stock_trl,
@@ -80,6 +81,7 @@ def _obstacle(config: RunConfig, model: Architecture, placement: Placement) -> s
         f"the routing of a {kind} model cannot be replayed from it": model.active_experts and kind not in REPLAYED,
         "the model is more than a language model, and of no known family": is_wrapped and not is_known,
         "its CPU build runs recurrent layers only in bfloat16": model.recurrent_layers and is_float32_on_cpus,
+        "its CPU build cannot let an image's tokens attend both ways": attends_both_ways and not placement.on_gpu,
         "it gives a short sequence LongRoPE's long frequencies": (rope_switch(model.config) or math.inf) < longest,
         "the temperature is over its limit of 2": max(temperatures) > 2,
         "it applies min_p and top_p in another order": config.rollout.min_p and config.rollout.top_p < 1,
