@@ -1,15 +1,16 @@
 """A whole GRPO step: the built-in loop against TRL's GRPOTrainer.
 
     make bench
-    python -m benchmarks.step_speed [sql] [maths] [GSM8K.jsonl] [--trl-setting N]
+    python -m benchmarks.step_speed [sql] [maths] [image] [GSM8K.jsonl] [--trl-setting N]
     .venv-vllm/bin/python -m benchmarks.step_speed --vllm ...
 
 Both get the same model, prompts, reward, precision, threads and allocator settings, each in a process of its own, with
 checkpointing off. TRL first takes a step at each of its settings, unless one is named. At the fastest, the two then
 take turns, step by step, so that a noisy host slows both alike. The figures are medians of the steps after the first.
-With --vllm both generate with a colocated vLLM.
+With --vllm both generate with a colocated vLLM. The case `image` is SmolVLM with a frozen tower, and a new image a step.
 """
 
+from algorithms.data.dots import drawn_dots
 import argparse
 import json
 import os
@@ -28,7 +29,7 @@ import torch
 
 from algorithms.data.order import prompt_at
 from benchmarks.limit import least_seconds
-from benchmarks.workload import SMOL, grpo, phases, run, write_prompts
+from benchmarks.workload import SMOL, SMOLVLM, grpo, phases, run, write_prompts
 from launcher import ROOT
 from launcher.execution.environment import QUIET_AND_QUICK
 
@@ -41,6 +42,7 @@ class Shape(NamedTuple):
 
 
 SHAPES = {"sql": Shape(512, 16, 64), "maths": Shape(96, 8, 192)}
+IMAGE = "image"
 ON_GPU = torch.cuda.is_available()
 STEPS, SEED = 4, 0
 TRL_SETTINGS = [
@@ -103,17 +105,31 @@ def write_questions(file: Path, source: Path) -> Path:
     return file
 
 
+def write_image_prompts(file: Path) -> Path:
+    rows = []
+    for number in range(STEPS):
+        picture = file.with_name(f"{number}.png")
+        drawn_dots(number, 1 + number).save(picture)
+        rows.append({"prompt": [{"role": "user", "content": "Describe this picture."}], "image": str(picture)})
+    file.write_text(json.dumps(rows))
+    return file
+
+
 def compare(name: str, scratch: Path, setting: int | None, *, with_vllm: bool) -> None:
-    shape, prompts = SHAPES.get(name, Shape(0, 8, 192, at_full_length=False)), scratch / "prompts.json"
+    shape = Shape(0, 8, 32) if name == IMAGE else SHAPES.get(name, Shape(0, 8, 192, at_full_length=False))
+    path = SMOLVLM if name == IMAGE else SMOL
+    prompts = scratch / "prompts.json"
     print(f"{name}: {shape}", flush=True)
     if name in SHAPES:
         write_prompts(prompts, SMOL, shape.prompt, STEPS)
         print(f"  the limit: {phases(least_seconds(SMOL, *shape[:3]))}", flush=True)
+    elif name == IMAGE:
+        write_image_prompts(prompts)
     else:
         write_questions(prompts, Path(name))
     rows, in_our_order = json.loads(prompts.read_text()), scratch / "ordered.json"
     in_our_order.write_text(json.dumps([rows[prompt_at(SEED, step, STEPS)] for step in range(STEPS)]))
-    model = {"model": SMOL, "tokenizer": SMOL, "dtype": "float32", "engine": "vllm" if with_vllm else "builtin"}
+    model = {"model": path, "tokenizer": path, "dtype": "float32", "engine": "vllm" if with_vllm else "builtin"}
     if setting is None:
         tried = time_trl(in_our_order, shape, model, 1 + ON_GPU, TRL_SETTINGS)
         setting = int(min(tried, key=lambda step: step["step_time"])["setting"])
@@ -121,10 +137,12 @@ def compare(name: str, scratch: Path, setting: int | None, *, with_vllm: bool) -
     words = f"runs_dir={scratch} {where} model.dtype=float32 train.gradient_checkpointing=false dataset.eval_size=0"
     words += f" rollout.engine={model['engine']} seed={SEED}"
     words += f" rollout.min_completion_length={shape.completion * shape.at_full_length}"
+    if name == IMAGE:  # with its 17 tiles an image, one step of TRL's would take ten minutes
+        words += " +model.image_processor_kwargs.do_image_splitting=false"
     before = psutil.cpu_times()
     with mock.patch.dict(os.environ, BENCHMARK_TURNS=str(scratch / "turns")), ThreadPoolExecutor() as beside:
         timing = beside.submit(time_trl, in_our_order, shape, model, STEPS, [TRL_SETTINGS[setting]])
-        ours = median_of(run(grpo(SMOL, prompts, shape.group, shape.completion, STEPS), words)[1][1:])
+        ours = median_of(run(grpo(path, prompts, shape.group, shape.completion, STEPS), words)[1][1:])
         [theirs] = timing.result()
     show("rl-launch", ours, shape)
     spent = {kind: now - then for kind, now, then in zip(before._fields, psutil.cpu_times(), before, strict=True)}
@@ -139,7 +157,7 @@ def compare(name: str, scratch: Path, setting: int | None, *, with_vllm: bool) -
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", default=[*SHAPES], help="sql, maths, or a file of GSM8K's rows")
+    parser.add_argument("cases", nargs="*", default=[*SHAPES], help="sql, maths, image, or a file of GSM8K's rows")
     parser.add_argument("--trl-setting", type=int, choices=range(len(TRL_SETTINGS)), help="an index of TRL_SETTINGS")
     parser.add_argument("--vllm", action="store_true", help="generate with vLLM on both sides")
     given = parser.parse_args()

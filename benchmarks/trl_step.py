@@ -80,6 +80,12 @@ def main(prompts: Path, model: dict[str, str], options: dict[str, Any]) -> None:
     lora = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
     rows = datasets.Dataset.from_list(json.loads(prompts.read_text()))
     tokenizer = transformers.AutoTokenizer.from_pretrained(model["tokenizer"], padding_side="left")
+    if "image" in rows.column_names:
+        rows = rows.cast_column("image", datasets.Image())
+        lora.exclude_modules = r".*\.(vision_model|connector)\..*"  # a frozen tower, as in rl-launch
+        tokenizer = transformers.AutoProcessor.from_pretrained(
+            model["tokenizer"], padding_side="left", do_image_splitting=False
+        )
     with _ready_for_vllm(args.device) if args.use_vllm else contextlib.nullcontext():
         trainer = Timed(
             model["model"], varied_reward, args, rows, processing_class=tokenizer, peft_config=lora, callbacks=[Clock()]

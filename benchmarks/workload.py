@@ -8,6 +8,7 @@ from typing import Any
 
 LAUNCH = [sys.executable, "-P", "-m", "launcher.cli"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def save_word_tokenizer(folder: Path) -> None:
