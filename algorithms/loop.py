@@ -77,11 +77,13 @@ def train(algorithm: Algorithm, books: Bookkeeper) -> None:
         with runtime.control.phase("resuming"):
             for model in models:
                 model.load_optimizer(books.resumed_from)
+    if state.algorithm is not None:
         algorithm.state = dict(state.algorithm)
     try:
         books.evaluate_if_due(save)
         while state.step < state.last_step:
-            finished = train_step(algorithm, models, runtime, state, learning_rate(state.step), check_rewards)
+            rate = learning_rate(state.step) * state.rate_factor
+            finished = train_step(algorithm, models, runtime, state, rate, check_rewards)
             state.algorithm = dict(algorithm.state)
             books.finish_step(*finished)
             books.evaluate_if_due(save)

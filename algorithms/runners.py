@@ -10,7 +10,10 @@ from rewards import plugins
 
 
 def run(job: Job, ranks: DistributedContext, control: Control, parts: Parts | None = None) -> None:
-    """Carry a job on from its last checkpoint to its end. If asked to stop, save and raise Stopped."""
+    """Carry a job on from its last checkpoint to its end. If asked to stop, save and raise Stopped.
+
+    After RolledBack, the job is to be run again in new processes.
+    """
     algo = job.recipe.algo
     algorithm = plugins.load(algo._target_)(algo, **algo.args)
     with load_runtime(job, ranks, control, parts or Parts()) as runtime, Bookkeeper(runtime) as books:

@@ -3,12 +3,12 @@
 python -m benchmarks.large_dataset [ROWS | images]
 """
 
-from concurrent.futures import ProcessPoolExecutor
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.workload import LAUNCH

@@ -7,10 +7,10 @@
 Both get the same model, prompts, reward, precision, threads and allocator settings, each in a process of its own, with
 checkpointing off. TRL first takes a step at each of its settings, unless one is named. At the fastest, the two then
 take turns, step by step, so that a noisy host slows both alike. The figures are medians of the steps after the first.
-With --vllm both generate with a colocated vLLM. The case `image` is SmolVLM with a frozen tower, and a new image a step.
+With --vllm both generate with a colocated vLLM.
+The case `image` is SmolVLM with a frozen tower, and a new image a step.
 """
 
-from algorithms.data.dots import drawn_dots
 import argparse
 import json
 import os
@@ -27,6 +27,7 @@ from unittest import mock
 import psutil
 import torch
 
+from algorithms.data.dots import drawn_dots
 from algorithms.data.order import prompt_at
 from benchmarks.limit import least_seconds
 from benchmarks.workload import SMOL, SMOLVLM, grpo, phases, run, write_prompts

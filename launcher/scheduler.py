@@ -1,5 +1,6 @@
 """Query SLURM about jobs, partitions and nodes. Runs are submitted in execution/slurm.py."""
 
+import datetime
 import functools
 import os
 import re
@@ -44,6 +45,7 @@ class JobState:
     state: str
     reason: str = ""
     cluster: str | None = None  # the cluster that was asked, in the form of `call`'s argument
+    start: datetime.datetime | None = None  # when the job started or, by the scheduler's estimate, will
 
 
 def call(*command: str, timeout: float = 60, cluster: str | None = None, with_errors: bool = False) -> str:
@@ -52,7 +54,7 @@ def call(*command: str, timeout: float = 60, cluster: str | None = None, with_er
     `cluster` is a cluster's name, or "" for this machine's own cluster. With None, SLURM_CLUSTERS decides.
     """
     # Hide the variables with which users change what the commands list, and in which format.
-    hidden: tuple[str, ...] = ("SQUEUE_", "SACCT_", "SCANCEL_")
+    hidden: tuple[str, ...] = ("SQUEUE_", "SACCT_", "SCANCEL_", "SLURM_TIME_FORMAT")
     if cluster is not None:
         hidden += ("SLURM_CLUSTERS",)
     environment = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
@@ -103,16 +105,17 @@ def queue(users: Iterable[str], cluster: str | None = None) -> dict[JobKey, JobS
         "--all",
         "--states=all",
         f"--user={','.join(users)}",
-        "--format=%F|%K|%T|%r|%j",
+        "--format=%F|%K|%T|%r|%S|%j",
         cluster=cluster,
     )
     jobs: dict[JobKey, JobState] = {}
-    rows = (line.split("|", 4) for line in listing.splitlines() if line.count("|") >= 4)
-    for job, index, state, reason, name in rows:
+    rows = (line.split("|", 5) for line in listing.splitlines() if line.count("|") >= 5)
+    for job, index, state, reason, time, name in rows:
+        start = datetime.datetime.fromisoformat(time) if re.fullmatch(r"\d{4}-\d\d-\d\dT[\d:]{8}", time) else None
         if index.isdecimal():
-            jobs[name, int(index)] = JobState(f"{job}_{index}", state, reason, cluster)
+            jobs[name, int(index)] = JobState(f"{job}_{index}", state, reason, cluster, start)
         else:
-            jobs[name, None] = JobState(job, state, reason, cluster)
+            jobs[name, None] = JobState(job, state, reason, cluster, start)
     return jobs
 
 

@@ -25,12 +25,21 @@ OUR_PACKAGES = ("algorithms", "conf", "launcher", "rewards")
 _NOT_THEIRS = {Path(sys.prefix), Path(os.__file__).parent, *(Path(__file__).parents[1] / name for name in OUR_PACKAGES)}
 
 _folders: set[Path] = set()  # of the files that have been imported
+_neighbours: set[str] = set()  # the names of the modules that those files have imported from their folders
 _python_import = builtins.__import__
 
 
 def import_file(file: Path, source: Path) -> ModuleType:
     """Import a user's file. `source` is what runs: the file itself, or a frozen copy of it."""
     return importlib.import_module(_registered("file", file, source))
+
+
+def forget_imported_files() -> None:
+    """Have the next import of a user's file, and of the modules that it brought in from its folder, read them anew."""
+    for name in [name for name in sys.modules if name.startswith(f"{__name__}.") or name in _neighbours]:
+        del sys.modules[name]
+    _neighbours.clear()
+    importlib.invalidate_caches()
 
 
 def _registered(kind: str, file: Path, source: Path) -> str:
@@ -114,7 +123,12 @@ class _Importer:
         sys.path.append(str(source.parent))  # last, so that its neighbours import but shadow nothing
         if source != file:
             sys.meta_path.insert(sys.meta_path.index(PathFinder), _FrozenNeighbours(file.parent, source.parent))
+        before = set(sys.modules)
         exec(compile(source.read_bytes(), source, "exec"), vars(module))
+        for name in sys.modules.keys() - before:
+            spec = getattr(sys.modules[name], "__spec__", None)
+            if spec and spec.origin and _users_folder_of(spec.origin):
+                _neighbours.add(name)
 
     def _note_folder(self, folder: Path) -> None:
         """Record that a folder holds a user's code.

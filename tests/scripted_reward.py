@@ -45,6 +45,10 @@ def act(step):
         from algorithms.reporting.logger import RunLogger
 
         RunLogger.save = die  # by then the optimiser's files are written, and the manifest is not
+    if action == "die while rolling back":
+        from launcher.execution.worker import Worker
+
+        Worker._start_again = die  # by then the roll-back is decided, and no checkpoint is discarded
     if action == "generate slowly":
         from algorithms.system.control import Control
 
@@ -74,3 +78,10 @@ def wake_up(the_workers_handler, *arguments):
 
 def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def collapsing(completions, trainer_state, **_):
+    """High until step 23, and then gone, unless the learning rate has been lowered from 0.003."""
+    rates = [entry["learning_rate"] for entry in trainer_state.log_history if "learning_rate" in entry]
+    level = 0.0 if trainer_state.global_step >= 23 and rates[-1] > float(os.environ.get("SAFE_RATE", 0.002)) else 1.0
+    return [level + share / 100 for share in share_of_a(completions, trainer_state)]

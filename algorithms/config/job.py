@@ -242,6 +242,7 @@ class Sizes:
     precision: str | None = None  # what model.dtype=auto means on this hardware
     prompt_tokens: int = 0  # the most tokens in a prompt once an environment's reset has added to it
     gathers: bool = False  # under ZeRO-3, whether there is room to generate with the whole model on each rank
+    history: int = 0  # how many older checkpoints are kept, besides the newest and those of special steps
 
 
 @dataclass(frozen=True)
@@ -287,6 +288,12 @@ class Job:
     first_folder: Path | None = None  # where the run was created; it may have been moved since
     timings_file: Path | None = None  # where the measured times and memory go
     shards_weights: bool = False  # whether the weights are sharded over the ranks (ZeRO-3)
+    branch_step: int = 0  # the step at which the run has branched from another. It never goes back further
+
+    @property
+    def milestone_steps(self) -> int:
+        """The steps between the checkpoints that are saved as something to go back to: a tenth of the run, or 10."""
+        return max(10, self.sizes.max_steps // 10)
 
     def interval(self, value: Every) -> Interval:
         """Parse an interval setting, such as `train.save_steps`, against this job's number of steps."""

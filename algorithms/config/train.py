@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from annotated_types import Ge, Gt, Lt
+from annotated_types import Ge, Gt, Le, Lt
 
 from algorithms.config.intervals import Every, Interval
 from algorithms.config.optimizers import OPTIMIZERS
@@ -63,6 +63,10 @@ class TrainConfig:
     """Gradients are clipped to this norm. 0: never."""
     max_steps_without_signal: Annotated[int | None, Ge(1), RESUMABLE] = 20
     """A run saves and fails if its rewards have never differed after this many steps. null: it goes on."""
+    on_collapse: Annotated[str, Literal["continue", "stop", "roll_back"], EXTENDABLE] = "continue"
+    """What a run does when its reward collapses. Each choice keeps the last healthy checkpoint."""
+    max_rollbacks: Annotated[int, Ge(1), EXTENDABLE, UsedIf(lambda run: run.train.rolls_back)] = 3
+    """With train.on_collapse=roll_back: how often the run goes back, each time at half the rate. Then it stops."""
     gradient_checkpointing: Annotated[bool | None, RESUMABLE] = None
     """Recompute each layer in the backward pass: far less memory, a third more time. null: only if memory is short."""
     micro_batch_tokens: Annotated[int | None, Ge(1), RESUMABLE] = None
@@ -73,8 +77,10 @@ class TrainConfig:
     """Evaluate every so many steps or share of the run, and at the start and the end. 0: never."""
     save_steps: Annotated[Every, RESUMABLE] = "10m"
     """Save every so many steps (2_000), share of the run (0.1) or time (5m). Always at the end and when stopped."""
-    save_total_limit: Annotated[int, Ge(1), RESUMABLE] = 2
-    """Checkpoints to keep, besides the best one. With 2 there is one to fall back on."""
+    save_total_limit: Annotated[int | None, Ge(1), RESUMABLE] = None
+    """Keep only this many checkpoints, besides the best. null: the last two, and a thinned history of older ones."""
+    history_disk_share: Annotated[float, Ge(0), Le(1), RESUMABLE] = 0.1
+    """The share of the free disk that the history may take, for all of a sweep together. At most 100 GB a run."""
     log_prompts: Annotated[int | None, Ge(0), RESUMABLE] = None
     """Prompts per step whose completions go into completions.jsonl. null: all."""
     log_columns: Annotated[list[str], RESUMABLE] = field(default_factory=list)
@@ -86,6 +92,16 @@ class TrainConfig:
     def evaluates(self) -> bool:
         """Whether the run evaluates at all, which `train.eval_steps=0` turns off."""
         return bool(Interval.parse(self.eval_steps, 1))
+
+    @property
+    def rolls_back(self) -> bool:
+        """Whether the run returns to a healthy checkpoint by itself when its reward collapses."""
+        return self.on_collapse == "roll_back"
+
+    @property
+    def newest_checkpoints(self) -> int:
+        """How many of its latest checkpoints the run keeps. With two, there is one to fall back on."""
+        return self.save_total_limit or 2
 
     def warmup(self, total_steps: int) -> int:
         """The number of warm-up steps in a run of `total_steps` steps."""

@@ -100,9 +100,9 @@ def rehearsed_parts(meter: DecodingMeter, order: Order) -> Parts:
     def last_ranks_learner(policy: Policy, settings: Optimization, ranks: DistributedContext) -> Learner:
         return create_learner(policy, settings, dataclasses.replace(ranks, rank=ranks.size - 1))
 
-    def checkpoints(folder: Path, _: DistributedContext, control: Control, keep: int, stage: int) -> Checkpoints:
+    def checkpoints(folder: Path, _: DistributedContext, control: Control, *counts: int) -> Checkpoints:
         """Build a checkpoint manager for one rank. Simulated ranks leave no files, so rank 0 checks all there are."""
-        return Checkpoints(folder, DistributedContext(), control, keep, stage)
+        return Checkpoints(folder, DistributedContext(), control, *counts)
 
     return Parts(
         builtin_engine=functools.partial(SkippingEngine, meter),

@@ -16,9 +16,11 @@ from algorithms.rollout.reward_health import WINDOW, RewardHealth, error_rate
 from algorithms.runtime import futility
 from algorithms.runtime.best_checkpoint import note_best_and_healthy, refuse_if_degraded
 from algorithms.runtime.checkpointer import Checkpointer
+from algorithms.runtime.collapse_watch import CollapseWatch
 from algorithms.runtime.process import FOR_AN_EVALUATION, Runtime
 from algorithms.runtime.timetable import Timetable
 from algorithms.system.control import Stopped
+from algorithms.system.rollbacks import RolledBack, discard_abandoned_checkpoints
 from algorithms.system.run_folder import loss_of_finished_work
 from algorithms.trajectory import Trajectory
 from rewards.errors import RunError
@@ -40,19 +42,25 @@ class Bookkeeper:
         job = runtime.job
         ranks = runtime.ranks
         stage = job.optimization(ranks.size).zero_stage
-        keep = job.recipe.train.save_total_limit
-        checkpoints = runtime.parts.checkpoints(job.folder, ranks, runtime.control, keep, stage)
+        keep = job.recipe.train.newest_checkpoints
+        checkpoints = runtime.parts.checkpoints(job.folder, ranks, runtime.control, keep, stage, job.sizes.history)
+        if ranks.is_main:
+            discard_abandoned_checkpoints(job.folder)
         self.runtime = runtime
         self.resumed_from = checkpoints.latest()
         if problem := loss_of_finished_work(job.folder):
             raise RunError(problem)
         self.timetable = Timetable(job, len(runtime.sampler.prompts))
         self.state = self.timetable.state_at(self.resumed_from)
+        if self.state.step < job.branch_step:
+            raise RunError(f"This branch has lost its checkpoint-{job.branch_step}. Branch again, with --fresh.")
         self.first_step = self.state.step  # the steps that were finished when this process began
         self.reward_health = RewardHealth(job.recipe.reward.max_error_rate)
         self.timekeeper = Timekeeper(job.timings_file, ranks)
         self.logger = RunLogger(job, self.state, ranks.is_main)
         self.checkpointer = Checkpointer(runtime, self.state, checkpoints, self.logger, self.timekeeper)
+        self.collapse_watch = CollapseWatch(runtime, self.state, self.logger)
+        self.collapse_watch.start()
         if self.resumed_from:
             log.info("Resuming from %s.", self.resumed_from.name)
 
@@ -60,7 +68,7 @@ class Bookkeeper:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self.logger.close(succeeded=error_type in (None, Stopped))
+        self.logger.close(succeeded=error_type in (None, Stopped, RolledBack))
 
     def check_rewards(self, batch: Batch, save: Callable[[], None]) -> None:
         """Raise RewardFailure if reward functions have crashed too often in this batch and the last few.
@@ -88,13 +96,14 @@ class Bookkeeper:
             state.trainer.num_input_tokens_seen = int(metrics.get("num_tokens", 0))
             if recipe.algo.args.get("packing"):
                 state.trainer.epoch = metrics["epoch"]
+        self.collapse_watch.note_step(metrics)
         by_index = dict(zip(batch.kept, advantages, strict=False))
         self.logger.log_step(sampled, by_index, metrics, is_due=self.timetable.is_logging_due(state))
         self.timekeeper.record("step", metrics["step_time"])
         self.runtime.control.step_finished(state.step)
 
     def evaluate_if_due(self, save: Callable[[], None]) -> None:
-        """Evaluate the policy if that is due, and raise if the run has degraded or cannot learn.
+        """Evaluate the policy if that is due, and raise if the run has collapsed, has degraded or cannot learn.
 
         The run also stops here if a hyperparameter search drops it. If many of the evaluation's rewards fail, `save` is
         called first, so that a resumed run evaluates again.
@@ -104,6 +113,7 @@ class Bookkeeper:
         state = self.state
         if runtime.evaluators and self.timetable.is_evaluation_due(state):
             self._evaluate(save)
+        self.collapse_watch.check()
         refuse_if_degraded(recipe, state)
         if 0 < state.step < state.last_step:
             futility.refuse_if_mostly_cut_off(recipe, state.all_steps, state.step)

@@ -32,7 +32,7 @@ class Checkpointer:
         self.saved_at = time.monotonic()
 
     def is_due(self) -> bool:
-        """Whether to checkpoint the latest step: at the interval, on request, at the end, or for its evaluation.
+        """Whether to checkpoint the latest step: at the interval, on request, at the end, or as one to keep.
 
         An evaluation earns one if it is the best, or the last within the limits on perplexity and repetition.
         """
@@ -45,7 +45,9 @@ class Checkpointer:
         is_wanted = control.wants_save
         control.wants_save = False
         is_special = self.state.step in (self.state.last_step, *self.state.steps_to_keep)
-        return any(ranks.gather(is_wanted or is_time)) or is_special
+        # The clock alone would leave a short run no history.
+        is_milestone = job.sizes.history and interval.seconds and self.state.step % job.milestone_steps == 0
+        return any(ranks.gather(is_wanted or is_time)) or is_special or bool(is_milestone)
 
     def save(self, save_optimizer: Callable[[Path], None]) -> None:
         """Write a checkpoint of the last finished step, unless it is saved already or too many of its rewards failed.

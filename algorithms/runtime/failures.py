@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from algorithms.evaluation.guard import Degraded
 from algorithms.rollout.reward_health import RewardFailure
+from algorithms.runtime.collapse_watch import Collapsed
 from algorithms.runtime.futility import Futile
 from algorithms.system.control import Stopped
 from algorithms.system.distributed import DistributedContext
@@ -21,7 +22,7 @@ class AlgorithmFailure(RunError):
     """The algorithm's own code has raised an error, and every rank knows of it."""
 
 
-AGREED_ENDINGS = (Stopped, RewardFailure, AlgorithmFailure, Degraded, Futile)
+AGREED_ENDINGS = (Stopped, RewardFailure, AlgorithmFailure, Collapsed, Degraded, Futile)
 """The errors that all ranks raise at one place, while the weights are those of the last finished step."""
 
 

@@ -33,7 +33,7 @@ class Parts:
     start_vllm: Callable[[Actor, Job, DistributedContext, Control], Backend] = start.start_vllm
     create_learner: Callable[[Policy, Optimization, DistributedContext], learner.Learner] = learner.create_learner
     passes: Callable[[DistributedContext, Control, int], Passes] = Passes
-    checkpoints: Callable[[Path, DistributedContext, Control, int, int], Checkpoints] = Checkpoints
+    checkpoints: Callable[[Path, DistributedContext, Control, int, int, int], Checkpoints] = Checkpoints
     image_encoder: EncoderMaker = ImageEncoder
     background: Callable[[], Executor] = ThreadPoolExecutor  # for the early reference pass
 

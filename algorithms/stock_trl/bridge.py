@@ -123,6 +123,7 @@ class Bridge(TrainerCallback):
             stop_tracing(self.trainer.model_wrapped)
         if self.checkpoint:  # it holds the next step's rate under the schedule of then, and the run may be longer now
             schedule = getattr(lr_scheduler, "scheduler", lr_scheduler)
+            schedule.base_lrs = [self.trainer.args.learning_rate] * len(schedule.base_lrs)  # a branch may change it
             schedule.last_epoch -= 1
             schedule.step()
         self._evaluate()

@@ -25,6 +25,12 @@ def appearing_whole(folder: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def discard(folder: Path) -> None:
+    """Delete a folder if it exists. It is renamed first, so that a kill leaves no half checkpoint under its name."""
+    if folder.exists():
+        shutil.rmtree(folder.rename(folder.with_name(f".old-{folder.name}.partial")), ignore_errors=True)
+
+
 def share_weights(folder: Path) -> None:
     """Give the safetensors files in a folder the read and write permissions that the umask gave the folder.
 

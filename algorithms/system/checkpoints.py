@@ -10,14 +10,15 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from algorithms.system.atomic_folders import share_weights
+from algorithms.system.atomic_folders import discard, share_weights
 from algorithms.system.control import Control
 from algorithms.system.distributed import DistributedContext
 from algorithms.system.run_folder import MANIFEST, checkpoints_in, step_of
+from algorithms.system.thinning import steps_to_discard
 from rewards.atomic_files import read_json, write_json
 from rewards.errors import RunError
 
@@ -35,8 +36,9 @@ class Checkpoints:
     control: Control
     keep: int  # how many of the newest checkpoints survive pruning
     zero_stage: int  # the ZeRO stage that writes the optimiser's state; 0 without DeepSpeed
+    history: int = 0  # how many older checkpoints survive too
 
-    def save(self, step: int, write: Callable[[Path], None], kept_steps: Container[int | None]) -> None:
+    def save(self, step: int, write: Callable[[Path], None], kept_steps: Iterable[int | None]) -> None:
         """Write the checkpoint of `step` with its manifest, and prune old checkpoints except those of `kept_steps`.
 
         Every rank calls this, and its `write` adds that rank's files to the folder that it is given.
@@ -57,9 +59,9 @@ class Checkpoints:
                 manifest = {"step": step, **learner, "crc32": dict(sorted(checksums.items()))}
                 write_json(scratch / MANIFEST, manifest, make_folder=False)
         if self.ranks.is_main:
-            for old in checkpoints_in(self.folder)[: -self.keep]:
-                if step_of(old) not in kept_steps:
-                    _discard(old)
+            steps = [*map(step_of, checkpoints_in(self.folder))]
+            for old in steps_to_discard(steps, {*steps[-self.keep :], *kept_steps}, self.history):
+                discard(self.folder / f"checkpoint-{old}")
 
     def _leftovers(self, folder: Path, names: list[str]) -> dict[str, int | None]:
         """Return the checksums of files that only some ranks can see. The lowest rank that sees a file reads it."""
@@ -76,7 +78,7 @@ class Checkpoints:
             self.ranks.barrier()
             if self.ranks.is_main:
                 share_weights(scratch)
-                _discard(self.folder / name)
+                discard(self.folder / name)
                 scratch.rename(self.folder / name)
         except Exception as error:
             refusal = why_unwritable(self.folder)
@@ -101,7 +103,7 @@ class Checkpoints:
                 return checkpoint
             if self.ranks.is_main:
                 aside = checkpoint.with_name(f"damaged-{checkpoint.name}")
-                _discard(aside)
+                discard(aside)
                 checkpoint.rename(aside)
                 fallback = found[-1].name if found else "the start"
                 log.warning(
@@ -138,12 +140,6 @@ class Checkpoints:
         except FileNotFoundError:
             return None
         return checksum
-
-
-def _discard(folder: Path) -> None:
-    """Delete a folder if it exists. It is renamed first, so that a kill leaves no half checkpoint under its name."""
-    if folder.exists():
-        shutil.rmtree(folder.rename(folder.with_name(f".old-{folder.name}.partial")), ignore_errors=True)
 
 
 def why_unwritable(folder: Path) -> str | None:

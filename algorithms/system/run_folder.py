@@ -9,6 +9,7 @@ TRAINER_STATE = "trainer_state.json"
 COMPLETIONS = "completions.jsonl"
 EVAL_COMPLETIONS = "eval_completions.jsonl"
 PROGRESS = "progress.json"
+COLLAPSE = "collapse.json"
 FINAL = "final"
 LOGGER_STATE = "tally.json"  # in each checkpoint
 MANIFEST = "manifest.json"  # in each checkpoint
@@ -26,6 +27,27 @@ class Progress:
     @classmethod
     def read(cls, folder: Path) -> "Progress":
         return cls(**(read_json(folder / PROGRESS) or {}))
+
+
+@dataclass(frozen=True)
+class CollapseRecord:
+    """What the trainer has recorded of a run whose reward collapsed."""
+
+    step: int  # at which the collapse was noticed
+    fall: str  # the reward's levels, as in "from 0.8 to 0.1"
+    checkpoint: int  # the step of the last healthy checkpoint, or 0 if none is saved
+    learning_rate: float  # that the run had then, at the peak of its schedule
+
+    @classmethod
+    def read(cls, folder: Path) -> "CollapseRecord | None":
+        """The collapse of the run in `folder`, or None if it has had none."""
+        values = read_json(folder / COLLAPSE)
+        return cls(**values) if values else None
+
+    def way_back(self, run_id: str) -> str:
+        """The command that goes on from the last healthy checkpoint, or else starts again, at half the rate."""
+        start = f"branch {run_id} --checkpoint {self.checkpoint}" if self.checkpoint else f"--from {run_id}"
+        return f"launch {start} train.learning_rate={self.learning_rate / 2:g}"
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,11 @@ def stage_of(shard: dict[str, Any]) -> int:
     return 3 if ADDRESSES in shard else 2
 
 
+def groups_of(shard: dict[str, Any]) -> list[dict[str, Any]]:
+    """The settings of each of the optimiser's groups of weights, as a rank's shard has saved them."""
+    return list(shard["optimizer_state_dict" if stage_of(shard) == 3 else "base_optimizer_state"]["param_groups"])
+
+
 def reader(checkpoint: Path) -> Reader:
     """Return a function that reads one whole weight and its optimiser state from any learner's checkpoint."""
     if (checkpoint / PLAIN_FILE).exists():

@@ -45,6 +45,11 @@ def _trained_weights(policy: Policy) -> int:
     return sum(getattr(one, "ds_numel", one.numel()) for one in policy.parameters() if one.requires_grad)
 
 
+def _kinds_of(groups: list[dict[str, Any]]) -> list[tuple[bool, bool]]:
+    """What decides an optimiser's grouping of the weights: whether each group decays, and has a rate of its own."""
+    return [(bool(group["weight_decay"]), group.get("rate_factor", 1) != 1) for group in groups]
+
+
 class ZeroLearner:
     """The learner for DeepSpeed ZeRO-2, which shards the gradients and the optimiser's state over the ranks."""
 
@@ -86,10 +91,9 @@ class ZeroLearner:
         """Restore weights and optimiser, resharding them if another learner or number of ranks saved the checkpoint."""
         files = resharding.zero_shards(checkpoint)
         mine = resharding.read_shard(files[self.ranks.rank]) if len(files) == self.ranks.size else {}
-        if resharding.stage_of(mine) == self.module.zero_optimization_stage():
-            shards = [mine if rank == self.ranks.rank else None for rank in range(self.ranks.size)]
-            self.module.optimizer.load_state_dict(shards, load_from_fp32_weights=True)
-            self._refresh_model()
+        is_cut_alike = resharding.stage_of(mine) == self.module.zero_optimization_stage()
+        if is_cut_alike and _kinds_of(resharding.groups_of(mine)) == _kinds_of(self.optimizer.param_groups):
+            self._load_shard(mine)
             return
         # An optimiser creates its state in its first step, so take one that changes nothing.
         outputs = self.module([DUMMY_PAIR])
@@ -97,6 +101,18 @@ class ZeroLearner:
         self.backward(reached.sum() * 0, last=True)
         self.step(0.0)
         self._reshard(checkpoint, {name: one for name, one in self.policy.named_parameters() if one.requires_grad})
+
+    def _load_shard(self, shard: dict[str, Any]) -> None:
+        """Load this rank's own shard, but not the optimiser's settings in it, since a branch may have changed those."""
+        zero = self.module.optimizer
+        clip_grad = zero.clip_grad
+        settings = [{key: x for key, x in group.items() if key != "params"} for group in self.optimizer.param_groups]
+        shards = [shard if rank == self.ranks.rank else None for rank in range(self.ranks.size)]
+        zero.load_state_dict(shards, load_from_fp32_weights=True)
+        zero.clip_grad = clip_grad
+        for group, own in zip(self.optimizer.param_groups, settings, strict=True):
+            group.update(own)
+        self._refresh_model()
 
     def _refresh_model(self) -> None:
         """Set the model's weights from the float32 master weights, rounded and gathered."""

@@ -20,7 +20,7 @@ from launcher.commands.launch import finish
 from launcher.commands.selection import required_runs, split_words
 from launcher.config.composition import Composer
 from launcher.config.overriding import read_overrides, revise
-from launcher.config.points import Point, expand
+from launcher.config.points import Point, PointOrigin, expand
 from launcher.config.schema import RunConfig, with_values
 from launcher.config.validation import validate
 from launcher.execution.summary import evaluations_of, table_of_evaluations
@@ -127,7 +127,9 @@ def _point_of(saved: Saved, composer: Composer, overrides: list[str], keys: set[
     step = f"-step{step_of(saved.folder)}" if saved.name != FINAL else ""
     run_name = label + step if is_many else None
     name = record.point and f"eval-{record.point}{step}"
-    return Point(config, overrides, {}, label, files=composer.files_read(overrides), name=name, run_name=run_name)
+    files = composer.files_read(overrides)
+    origin = PointOrigin(saved.run_folder)
+    return Point(config, overrides, {}, label, files=files, name=name, run_name=run_name, origin=origin)
 
 
 def _record(evaluation: Run) -> dict[str, Any]:

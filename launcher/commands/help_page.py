@@ -21,7 +21,7 @@ RL post-training of language models, here or on SLURM.
 
   launch [OVERRIDES]               Plan a run, then run it here or submit it.
   launch -m a=1,2 b=x,y            Sweep. --points FILE sweeps a list of points.
-  launch --from RUN [OVERRIDES]    Start a run with another's settings.
+  launch --from RUN [OVERRIDES]    Start from a run's or a bundle's settings.
 {{commands}}
 
 Choose options as model=qwen7b, and settings as train.max_steps=100.

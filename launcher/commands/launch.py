@@ -3,23 +3,27 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
-from launcher.commands.plan import plan_all
+from launcher.commands.plan import order_of
 from launcher.execution.following import Follower, wait_for
 from launcher.runs.run import Run
 from launcher.runs.status import statuses
-from launcher.runs.store import Store
 from launcher.terminal import say
-from rewards.disk_cache import digest
+from launcher.workflow.planning import Planned, plan_order
 from rewards.errors import InputError
 
 
 def main(args: Namespace) -> int:
     if args.resolve or args.package:
         raise InputError("--resolve and --package go with --cfg job.")
-    planner, plans, search = plan_all(args)
-    from launcher.execution.dispatch import Dispatcher
-    from launcher.planning.explanation import explain
+    return carry_out(plan_order(order_of(args)), args)
 
+
+def carry_out(planned: Planned, args: Namespace) -> int:
+    """Explain the plans, start their runs as the command's flags say, and return the exit code."""
+    from launcher.planning.explanation import explain
+    from launcher.workflow.starting import start
+
+    _, planner, plans, search = planned
     if search and args.fresh:
         raise InputError("A search reuses the runs that exist. For new ones, give it another runs_dir.")
     if search and args.pilot:
@@ -29,14 +33,7 @@ def main(args: Namespace) -> int:
         from launcher.search.launching import launch_search
 
         return launch_search(search, planner, config_dir=args.config_dir, new_code=args.new_code, wait=args.wait)
-    sweep = None
-    if args.multirun:
-        names = {plan.config.name for plan in plans}
-        common_name = names.pop() if len(names) == 1 else None
-        sweep = common_name or f"sweep-{digest(sorted(plan.id for plan in plans))[:6]}"
-    store = Store(plans[0].config.runs_dir)
-    dispatcher = Dispatcher(store, planner, fresh=args.fresh, new_code=args.new_code, pilot=args.pilot, sweep=sweep)
-    runs, ran_here = dispatcher.start(plans)
+    runs, ran_here = start(planned, fresh=args.fresh, new_code=args.new_code, pilot=args.pilot)
     code = finish(runs, ran_here, wait=args.wait)
     if args.pilot and len(runs) == 1:
         forecast = plans[0].forecast.informed_by(Run(runs[0].folder))

@@ -6,6 +6,7 @@ import textwrap
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 
+from algorithms.system.rollbacks import abandoned_folder, rollbacks_of
 from algorithms.system.run_folder import COMPLETIONS, EVAL_COMPLETIONS
 from launcher.commands.selection import one_run, split_words
 from launcher.results.logged_completions import Row, prompt_of, read_rows, turns_of
@@ -23,6 +24,9 @@ def main(args: Namespace) -> int:
         raise InputError(f"-n {args.count} must be at least 1.")
     if args.set and args.set not in (sets := run.config().eval.sets):
         raise InputError(f"Run {run.id} has no eval.sets.{args.set}. {suggest(args.set, sets) if sets else ''}".strip())
+    if args.abandoned is not None and not abandoned_folder(run.folder, args.abandoned).exists():
+        count = len(rollbacks_of(run.folder))
+        raise InputError(f"Run {run.id} has rolled back {count} time(s), so there is no --abandoned {args.abandoned}.")
     sections = _sections(run, args)
     if not any(sections.values()):
         if args.prompt or args.step is not None:
@@ -71,7 +75,8 @@ def _rows(run: Run, args: Namespace, step: int | None) -> Iterator[Row]:
 
     `--prompt` is looked for among both the training and the held-out completions.
     """
-    training = run.folder / COMPLETIONS
+    folder = abandoned_folder(run.folder, args.abandoned) if args.abandoned else run.folder
+    training = folder / COMPLETIONS
     only_held_out = args.held_out or args.set or not (training.exists() and training.stat().st_size)
     if only_held_out:
         names = [EVAL_COMPLETIONS]
@@ -80,7 +85,7 @@ def _rows(run: Run, args: Namespace, step: int | None) -> Iterator[Row]:
     else:
         names = [COMPLETIONS]
     for name in names:
-        for row in read_rows(run.folder / name, step):
+        for row in read_rows(folder / name, step):
             is_asked = (
                 not args.prompt or args.prompt == row["source"] or args.prompt.casefold() in prompt_of(row).casefold()
             )

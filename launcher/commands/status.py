@@ -8,11 +8,14 @@ from argparse import Namespace
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from algorithms.system.run_folder import TRAINER_STATE
+from algorithms.system.rollbacks import rollbacks_of
+from algorithms.system.run_folder import TRAINER_STATE, CollapseRecord
 from algorithms.system.slow_paths import slow_paths_of
 from launcher.commands.selection import split_words
 from launcher.execution.following import count_states
 from launcher.execution.summary import say_slow_paths
+from launcher.results.finding import COLLAPSED
+from launcher.runs.gpu_use import gpu_use_in
 from launcher.runs.run import Run
 from launcher.runs.search_record import searches_in
 from launcher.runs.status import Status, statuses
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 WATCH_SECONDS = 5
 HEADER = ["ID", "NAME", "STATE", "STEP", "REWARD", "CUT OFF", "ETA", "STARTS", "JOB", "SWEPT", "DIAGNOSIS", "DETAIL"]
 MAX_EXPLAINED = 3
+MAX_DRAWN = 6
 MAX_DIAGNOSED = 100
 DIAGNOSED_BYTES = 64 * 2**20
 
@@ -46,9 +50,13 @@ def main(args: Namespace) -> int:
         say(table([HEADER, *rows]) if found else f"No runs in {store.folder}.")
         if len(found) > 1:
             say(count_states(found))
+        if args.watch:
+            _show_curves(found, results)
         for result in results.values():
             if result.findings and len(found) <= MAX_EXPLAINED:
                 say(f"\n{result.explanation}")
+        if len(found) > MAX_EXPLAINED:
+            _say_the_ways_back(results)
         say_slow_paths([status.run for status in found])
         if len(results) < sum(status.progress.step > 0 for status in found):
             say("Some runs are not diagnosed here. launch compare reads them all.")
@@ -58,6 +66,28 @@ def main(args: Namespace) -> int:
         if not args.watch or not (any(status.busy for status in found) or "running" in searches.values()):
             return 0
         time.sleep(WATCH_SECONDS)
+
+
+def _show_curves(found: list[Status], results: dict[Run, "RunResult"]) -> None:
+    """Print small curves and the GPUs' use for a few of the runs: the running ones first, and then the newest."""
+    started = [status for status in reversed(found) if status.run in results or status.state == "running"]
+    for status in sorted(started, key=lambda status: status.state != "running")[:MAX_DRAWN]:
+        lines = []
+        if result := results.get(status.run):
+            from launcher.results.sparklines import curves_as_text
+
+            lines += curves_as_text(result.history)
+        if status.state == "running" and (use := gpu_use_in(status.run.logs)):
+            lines.append(str(use))
+        if lines:
+            say("\n  ".join([f"\n{status.run.record.name} ({status.run.id})", *lines]))
+
+
+def _say_the_ways_back(results: dict[Run, "RunResult"]) -> None:
+    """Print the command that branches from before its collapse for each collapsed run, among too many to explain."""
+    for run, result in results.items():
+        if (collapse := CollapseRecord.read(run.folder)) and any(one.label == COLLAPSED for one in result.findings):
+            say(f"Run {run.id} has collapsed. Go back with: {collapse.way_back(run.id)}")
 
 
 def _look(store: Store, names: list[str]) -> list[Status]:
@@ -107,6 +137,10 @@ def _as_json(status: Status, result: "RunResult | None") -> dict[str, Any]:
         "reward": progress.reward,
         "clipped_ratio": progress.truncated,
         "eta_seconds": status.seconds_left,
+        "expected_start": status.expected_start and status.expected_start.astimezone().isoformat(),
+        "gpus": use._asdict() if status.state == "running" and (use := gpu_use_in(status.run.logs)) else None,
+        "branch": asdict(record.branch) if record.branch.step else None,
+        "rollbacks": len(rollbacks_of(status.run.folder)),
         "attempts": len(record.attempts),
         "starts": status.starts,
         "sweep": record.sweep,

@@ -9,7 +9,7 @@ from algorithms.config.algo import AlgoConfig
 from launcher.config.composition import Composer, quoted
 from launcher.config.derivation import reopened
 from launcher.config.overriding import read_overrides, revise, revised_key
-from launcher.config.points import MAX_POINTS, Point, choices_of, key_of, with_overrides
+from launcher.config.points import MAX_POINTS, Point, PointOrigin, choices_of, key_of, with_overrides
 from launcher.config.precedence import IDENTIFYING
 from launcher.config.schema import RunConfig, algo_schema_name, has_own_schema, with_values
 from launcher.config.search import SearchConfig
@@ -18,9 +18,10 @@ from rewards.errors import InputError
 
 @dataclass
 class Origin:
-    """An existing run, named by `--from`, whose config and overrides new runs start from."""
+    """An existing run, named by `--from` or `launch branch`, whose config and overrides new runs start from."""
 
-    id: str
+    run: PointOrigin
+    label: str  # from which the new runs' names are made
     config: RunConfig
     overrides: list[str]
 
@@ -32,7 +33,7 @@ class Origin:
         parsed = composer.parse(lines)
         for key in (override.key_or_group for override in parsed):
             if key == "experiment" or key.startswith("search."):
-                raise InputError(f"{key} cannot be combined with --from. Leave one of them out.")
+                raise InputError(f"{key} cannot be combined with another run's settings. Leave it out.")
         axes = [choices_of(composer, override, multirun) for override in parsed]
         if math.prod(map(len, axes)) > MAX_POINTS:
             raise InputError(f"This sweep has more than {MAX_POINTS:,} points, which is the limit. Narrow its ranges.")
@@ -42,8 +43,9 @@ class Origin:
                 self._changed(composer, list(chosen)),
                 with_overrides([line for line in self.overrides if key_of(line) != "name"], chosen),
                 {key_of(chosen[at]): chosen[at].partition("=")[2] for at in varying},
-                f"from-{self.id}",
+                self.label,
                 files=composer.files_read(chosen),
+                origin=self.run,
             )
             for chosen in itertools.product(*axes)
         ]

@@ -19,6 +19,15 @@ from rewards.errors import InputError
 MAX_POINTS = 10_000
 
 
+@dataclass(frozen=True)
+class PointOrigin:
+    """The existing run that a new one takes its settings from, and what else it takes."""
+
+    folder: Path
+    keeps_examples: bool = False  # whether it takes the run's stored examples even if the data's files are at hand
+    checkpoint: Path | None = None  # the checkpoint that a branch goes on from
+
+
 @dataclass
 class Point:
     """One run's config, and the overrides that produced it. A sweep has a point for each combination of values."""
@@ -34,6 +43,7 @@ class Point:
     files: tuple[Sequence[Path], Sequence[Path]] = ((), ())
     name: str | None = None  # the point's name in a `--points` file, shared by all its seeds
     run_name: str | None = None  # the run's name, in place of one made from the label
+    origin: PointOrigin | None = None
 
 
 def key_of(line: str) -> str:

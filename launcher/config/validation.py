@@ -51,6 +51,10 @@ def validate(config: RunConfig) -> None:
 
 
 def _training_problems(config: RunConfig) -> Iterator[str]:
+    if config.train.on_collapse != "continue" and config.trains and not config.learns_from_rewards:
+        yield "train.on_collapse watches the reward, which this algorithm does not learn from. Leave it out."
+    elif config.train.rolls_back and config.uses_stock_trl:
+        yield "train.on_collapse=roll_back cannot give stock TRL other prompts. Choose stop, or algo=grpo."
     for name in ("logging_steps", "eval_steps", "save_steps"):
         value = getattr(config.train, name)
         try:

@@ -5,7 +5,7 @@ import ctypes
 import os
 import signal
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, MutableMapping
 
 import psutil
 
@@ -21,7 +21,7 @@ def give_forks_a_fresh_start(handled: Collection[signal.Signals]) -> None:
 
     With the handlers a fork would survive terminate(), and with the lock it would keep a dead run looking alive.
     """
-    lock = _own_lock()
+    lock = _lock_named_in(os.environ)
     rank = os.getpid()
     main_thread = threading.get_ident()
     prctl = getattr(ctypes.CDLL(None), "prctl", None)  # only on Linux
@@ -46,12 +46,18 @@ def give_forks_a_fresh_start(handled: Collection[signal.Signals]) -> None:
     )
 
 
-def _own_lock() -> list[int]:
-    """Remove LOCK from the environment, and return the run lock's file descriptor in a list, or [] if there is none.
+def hand_the_lock_on(environment: Mapping[str, str]) -> None:
+    """Keep the run's lock open for the program that replaces this rank, which starts with this `environment`."""
+    for descriptor in _lock_named_in(dict(environment)):
+        os.set_inheritable(descriptor, True)
+
+
+def _lock_named_in(environment: MutableMapping[str, str]) -> list[int]:
+    """Remove LOCK from an environment, and return the run lock's file descriptor in a list, or [] if there is none.
 
     The inode is checked, since a wrapper around the rank may have closed the descriptor and its number been reused.
     """
-    number, _, inode = os.environ.pop(LOCK, "").partition(":")
+    number, _, inode = environment.pop(LOCK, "").partition(":")
     with contextlib.suppress(OSError, ValueError):
         if os.fstat(int(number)).st_ino == int(inode):
             return [int(number)]

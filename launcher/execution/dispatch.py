@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from algorithms.config.optimizers import OPTIMIZERS
-from algorithms.system.run_folder import MANIFEST, checkpoints_in, loss_of_finished_work, saved_step
+from algorithms.system.rollbacks import rollbacks_of
+from algorithms.system.run_folder import MANIFEST, CollapseRecord, checkpoints_in, loss_of_finished_work, saved_step
 from launcher.execution import local, pilot, slurm
 from launcher.execution.dependencies import after_parents, settle_parents
 from launcher.execution.freezing import Freezer
@@ -154,6 +155,9 @@ class Dispatcher:
 
         `status` is None for a new run. Raises InputError if the run cannot start or continue as planned.
         """
+        if status is None and plan.branch_point:
+            _check_resharding(plan.branch_point.checkpoint, plan)
+            return f"new, from step {plan.branch_point.step} of run {plan.branch_point.branch.parent}", ready(plan)
         if status is None:
             return "new", ready(plan)
         run = status.run
@@ -177,9 +181,12 @@ class Dispatcher:
             latest = next((found for found in evaluations_of(run) if found["step"] == step), {})
             if problem := plan.config.eval.breach(latest):
                 return f"not resumed, because {problem}", None
+        if status.state == "failed" and (way_back := _way_back_if_it_would_stop_again(run, plan)):
+            return f"not resumed, because its reward has collapsed. To go back to before that: {way_back}", None
         if self.pilot and pilot.is_done(plan):
             return "already measured on this hardware, skipped; launch it without --pilot to go on", None
-        _check_resharding(run, plan)
+        for checkpoint in checkpoints_in(run.folder)[-1:]:
+            _check_resharding(checkpoint, plan)
         action = f"resuming from step {step}" if step else "starting again"
         verdict = f"{status.state}, {action}"
         if step and run.attempt and run.attempt.sizes.engine != ready(plan).sizes.engine:
@@ -251,22 +258,33 @@ def ready(plan: Plan) -> Plan:
     return plan
 
 
-def _check_resharding(run: Run, plan: Plan) -> None:
+def _way_back_if_it_would_stop_again(run: Run, plan: Plan) -> str | None:
+    """The command that branches from before a run's collapse, if the run stopped at one and would do so again."""
+    train = plan.config.train
+    collapse = CollapseRecord.read(run.folder)
+    may_roll_back = train.rolls_back and len(rollbacks_of(run.folder)) < train.max_rollbacks
+    if not collapse or collapse.step != saved_step(run.folder) or train.on_collapse == "continue" or may_roll_back:
+        return None
+    return collapse.way_back(run.id)
+
+
+def _check_resharding(checkpoint: Path, plan: Plan) -> None:
     """Raise InputError if the plan changes the rank count or ZeRO stage of a checkpoint that cannot be resharded."""
-    saved = [manifest for checkpoint in checkpoints_in(run.folder) if (manifest := read_json(checkpoint / MANIFEST))]
+    manifest = read_json(checkpoint / MANIFEST)
     config = plan.config
-    if not saved or (OPTIMIZERS[config.train.optim].can_reshard and not config.uses_stock_trl):
+    if not manifest or (OPTIMIZERS[config.train.optim].can_reshard and not config.uses_stock_trl):
         return
-    ranks = saved[-1]["ranks"]
-    stage = migrations.zero_stage(saved[-1])
+    ranks = manifest["ranks"]
+    stage = migrations.zero_stage(manifest)
     if (ranks, stage) != (plan.placement.ranks, plan.workload.zero_stage):
         culprit = config.algo.runner.name if config.uses_stock_trl else f"train.optim={config.train.optim}"
         involves_zero3 = 3 in (stage, plan.workload.zero_stage)
         before = f" under ZeRO-{stage or 2}" if involves_zero3 else ""
         now = f" under ZeRO-{config.hardware.zero_stage}" if involves_zero3 else ""
         raise InputError(
-            f"Run {run.id} was saved on {ranks} ranks{before}, and the state of {culprit} cannot be resharded "
-            f"for these {plan.placement.ranks}{now}. Resume on the same hardware, or add --fresh to start again."
+            f"Run {checkpoint.parent.name} was saved on {ranks} ranks{before}, and the state of {culprit} cannot be "
+            f"resharded for these {plan.placement.ranks}{now}. Resume on the same hardware, or add --fresh to start "
+            "again."
         )
 
 

@@ -1,5 +1,6 @@
 """Write a plan to disk: the run's folder, and snapshots of its data and code. Call under the store's lock."""
 
+import functools
 import getpass
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,7 +43,11 @@ class Freezer:
             inputs=plan.identity.inputs,
         )
         record.checksums = self._checksums(record)
-        return self.store.create(record, plan.config, withheld)
+        if not (point := plan.branch_point):
+            return self.store.create(record, plan.config, withheld)
+        record.branch = point.branch
+        fill = functools.partial(point.copy_into, folder=self.store.folder / run_id)
+        return self.store.create(record, plan.config, withheld, fill)
 
     def update(self, run: Run, plan: Plan) -> None:
         """Rewrite an existing run's record and config before it is launched again: current format, paths and settings.
@@ -111,13 +116,15 @@ class Freezer:
     def _withheld(self, plan: Plan) -> int:
         """Return the permission bits to remove from the run's files, to keep them as private as their sources.
 
-        The sources are the run's data, and any run whose weights it takes.
+        The sources are the run's data, and any run whose weights or examples it takes.
         """
         config = plan.config
         datasets = [*config.dataset.parts().values(), *(one.dataset for one in config.eval_sets.values())]
         named = [path for dataset in datasets for path in (dataset.path, dataset.eval_path, dataset.db_root)]
         named += [config.rollout.tools.search_corpus, config.reward.reconstruction.tfidf_corpus]
         named += [str(Path(source.from_run.saved or "").parent) for source in plan.sources.all if source.from_run]
+        if origin := plan.point.origin:
+            named.append(str(origin.folder) if origin.keeps_examples else None)
         paths = [Path(path) for path in named if path and Path(path).is_absolute()]
         return self._memo(("withheld", paths), lambda: kept_from(paths, self.store.folder))
 

@@ -17,12 +17,15 @@ from algorithms.config.intervals import parse_duration
 from algorithms.config.job import Job
 from algorithms.system.control import Control, Stopped
 from algorithms.system.offline import import_bitsandbytes
+from algorithms.system.rollbacks import RolledBack
 from algorithms.system.run_folder import saved_step
 from launcher.config.own_settings import with_own_settings
 from launcher.config.schema import RunConfig, to_plain
 from launcher.execution import descendants, environment, requeue
+from launcher.execution.plain_paths import plain
 from launcher.execution.requeue import TIME_IS_UP
 from launcher.execution.watchdog import Watchdog
+from launcher.runs.gpu_use import keep_noting_gpu_use
 from launcher.runs.inputs import refuse_if_changed
 from launcher.runs.privacy import keep_new_files_as_private_as
 from launcher.runs.run import DISK_FULL, PILOT_IS_DONE, Attempt, Outcome, Run, Start, now
@@ -54,9 +57,11 @@ class Worker:
     def __init__(self, run: Run, attempt_number: int, rank: int) -> None:
         # First of all, and in place of submitit's handlers, which would requeue without saving.
         self.control = Control()
+        self.first_environment = dict(os.environ)
         self.signals: set[int] = set()
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # a rank that starts again has held them back
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a local launch passes it on as SIGTERM
         descendants.give_forks_a_fresh_start(STOP_SIGNALS)
         self.run = run
@@ -89,12 +94,30 @@ class Worker:
                         target=requeue.before_the_limit, args=[run, attempt, self.control, self.signals], daemon=True
                     ).start()
             environment.prepare_process(attempt, self.rank, local_rank)
+            if attempt.on_gpu and local_rank == 0:
+                threading.Thread(target=keep_noting_gpu_use, args=[run.logs, self.rank], daemon=True).start()
             environment.find_main_rank(run, self.rank, main_host, start)
             code = self._train(config)
+        except RolledBack:
+            self._start_again(local_rank, main_host, f"{start}-again")
         except BaseException as error:
             self._record_failure(error)
             code = 1
         _exit(code)
+
+    def _start_again(self, *place: object) -> NoReturn:
+        """Replace this process with a new rank of the same job. `place` holds its arguments for `work`.
+
+        A roll-back thus takes the path of any resumed run, and no library has to be set up twice in one process.
+        """
+        _flush_and_end_descendants()
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        for number in self.signals:  # they stay pending until the new rank listens
+            signal.raise_signal(number)
+        descendants.hand_the_lock_on(self.first_environment)
+        arguments = map(str, (plain(self.run.folder), self.attempt.number, self.rank, *place))
+        command = [sys.executable, "-P", "-u", "-m", "launcher.execution.worker", *arguments]
+        os.execve(sys.executable, command, self.first_environment)
 
     def _set_up_debugging(self) -> None:
         """Keep the launch's own input and output for `breakpoint()`, if this is the only rank of a local run."""
@@ -160,6 +183,7 @@ class Worker:
             first_folder=Path(run.record.first_folder),
             timings_file=run.timings_file(attempt.number),
             shards_weights=config.hardware.shards_weights,
+            branch_step=run.record.branch.step,
         )
         with_group = bool(job.optimization(attempt.ranks).zero_stage)
         ranks = DistributedContext.join(on_gpu=attempt.on_gpu, with_group=with_group)
@@ -220,13 +244,18 @@ class Worker:
 
 def _exit(code: int) -> NoReturn:
     """Exit at once. An orderly shutdown waits for the other ranks, who may be waiting for this one."""
+    _flush_and_end_descendants()
+    os._exit(code)
+
+
+def _flush_and_end_descendants() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
     descendants.end_own()
-    os._exit(code)
 
 
 if __name__ == "__main__":
-    folder, attempt_number, rank = sys.argv[1:]
-    Worker(Run(Path(folder)), int(attempt_number), int(rank)).work(int(rank), "127.0.0.1", attempt_number)
+    folder, attempt_number, rank, *place = sys.argv[1:]
+    local_rank, main_host, start = place or (rank, "127.0.0.1", attempt_number)
+    Worker(Run(Path(folder)), int(attempt_number), int(rank)).work(int(local_rank), main_host, start)

@@ -53,6 +53,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "precision": work.precision,
         "ranks": plan.placement.ranks,
         "checkpoint_gb": round(work.host_and_disk.checkpoint_bytes / GB, 4),
+        "history_checkpoints": plan.history,
+        "branch": plan.branch_point and asdict(plan.branch_point.branch) | {"changes": plan.branch_point.changes},
         "disk_gb": round(plan.disk_bytes / GB, 4),
         "slurm": plan.request and plan.request.flags,
     } | ({"rehearsal": plan.rehearsal.as_json()} if plan.rehearsal else {})
@@ -60,7 +62,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
 def _example_as_json(row: Preview) -> dict[str, Any]:
     trained = {"trained": [text for is_learnt, text in row.turns if is_learnt]} if row.turns else {}
-    return {"prompt": row.prompt, "target": row.target} | trained
+    return {"prompt": row.prompt, "target": row.target} | trained | ({"part": row.part} if row.part else {})
 
 
 def explain(plans: Sequence[Plan], search: Sequence[str] = ()) -> str:
@@ -72,10 +74,11 @@ def explain(plans: Sequence[Plan], search: Sequence[str] = ()) -> str:
     example = _first_example(first)
     sections = {
         "Run": [f"{first.id}  {first.config.name or first.point.label}"],
+        "Branch": _branch(first),
         "Config": map(str, _config_files(plans)),
         "Model": _model(first),
         "Data": _data(first),
-        "Prompt": _quoted(example.prompt),
+        "Prompt": _prompts(first),
         "Target": _target(example),
         "Rejected": _quoted(example.rejected),
         "Env": first.env_trial.lines if first.env_trial else [],
@@ -102,6 +105,12 @@ def explain(plans: Sequence[Plan], search: Sequence[str] = ()) -> str:
 
 def _config_files(plans: Sequence[Plan]) -> list[Path]:
     return [*dict.fromkeys(file for plan in plans for file in plan.point.files[0])]
+
+
+def _branch(plan: Plan) -> Iterator[str]:
+    if point := plan.branch_point:
+        yield f"from step {point.step:,} of run {point.branch.parent}, with its optimiser, reference and record"
+        yield from point.changes or ["nothing is changed"]
 
 
 def _count(number: int) -> str:
@@ -169,6 +178,14 @@ def _first_example(plan: Plan) -> Preview:
     if plan.previews or plan.data is None:
         return next(iter(plan.previews), Preview(""))
     return Preview(as_plain_text(plan.data.splits.everything[0].prompt))
+
+
+def _prompts(plan: Plan) -> Iterator[str]:
+    """The first prompt as the model reads it, or that of each part of a mixture."""
+    for example in [one for one in plan.previews if one.part] or [_first_example(plan)]:
+        if example.part:
+            yield f"{example.part}:"
+        yield from _quoted(example.prompt)
 
 
 def _target(example: Preview) -> list[str]:
@@ -322,6 +339,14 @@ def _disk(plan: Plan) -> Iterator[str]:
         f"{checkpoint_bytes / GB:.2f} GB a checkpoint, {plan.logged_bytes / GB:.2f} GB of logged completions, "
         f"and {plan.disk_bytes / GB:.2f} GB at most, of {plan.free_disk / GB:.0f} GB free in {plan.config.runs_dir}"
     )
+    train = plan.config.train
+    kept = f"keeps the last {_counted(train.newest_checkpoints, 'checkpoint')}"
+    if train.save_total_limit:
+        yield kept
+    elif plan.history:
+        yield f"{kept}, and a history of up to {plan.history} within {train.history_disk_share:.0%} of the free disk"
+    else:
+        yield f"{kept}; no older one fits into train.history_disk_share={train.history_disk_share:g}, or into 100 GB"
 
 
 def _points(plans: Sequence[Plan]) -> Iterator[str]:

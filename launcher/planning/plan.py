@@ -1,7 +1,7 @@
 """The plan of one run: everything that planning has found out about it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from algorithms.config.intervals import Interval
@@ -16,14 +16,17 @@ from launcher.planning.preview import Preview
 from launcher.planning.sizing.batch_sizes import Workload
 from launcher.planning.sizing.forecast import Forecast
 from launcher.planning.sizing.rehearsal import Rehearsal
-from launcher.planning.slurm.placement import Placement
+from launcher.planning.slurm.placement import GB, Placement
 from launcher.planning.slurm.request import Request
+from launcher.runs.branching import BranchPoint
 from launcher.runs.identity import Identity
 from launcher.runs.run import Run
 from launcher.runs.snapshot import Snapshot
 
 ROW_BYTES = 400  # of a logged completion's fields other than its texts
 TOKEN_BYTES = 4  # of one token of a logged text
+MOST_HISTORY = 10  # older checkpoints
+MOST_HISTORY_BYTES = 100 * GB  # a shared file system's free space says nothing of a user's quota
 
 
 @dataclass
@@ -73,6 +76,8 @@ class Plan:
     identity: Identity | None = None  # matches a point to its run; None for a run that `launch resume` has named
     run: Run | None = None  # None unless the run exists already
     overflow: Callable[[], str] | None = None  # if memory is short: explains by how much, and what would fit
+    branch_point: BranchPoint | None = None  # the checkpoint that a new branch goes on from
+    runs_on_the_disk: int = 1  # the runs of its command, which share the room for their histories
 
     @property
     def config(self) -> RunConfig:
@@ -116,13 +121,25 @@ class Plan:
     @property
     def disk_bytes(self) -> float:
         """The most disk space that the run takes: checkpoints, merged models and logged completions."""
-        return self.workload.host_and_disk.disk_bytes + self.logged_bytes
+        disk = self.workload.host_and_disk
+        return disk.disk_bytes + self.history * disk.checkpoint_bytes + self.logged_bytes
+
+    @property
+    def history(self) -> int:
+        """How many older checkpoints the run keeps, besides the newest and the best."""
+        train = self.config.train
+        disk = self.workload.host_and_disk
+        if train.save_total_limit or not self.config.trains:
+            return 0
+        spare = max(0.0, self.free_disk / self.runs_on_the_disk - disk.disk_bytes)
+        room = min(train.history_disk_share * self.free_disk / self.runs_on_the_disk, spare, MOST_HISTORY_BYTES)
+        return min(MOST_HISTORY, int(room / disk.checkpoint_bytes))
 
     @property
     def sizes(self) -> Sizes:
         """The number of steps, batch sizes and engine that the job is told to use."""
         assert self.max_steps is not None, "a plan with blockers is never started"
-        return self.workload.sizes(self.max_steps)
+        return replace(self.workload.sizes(self.max_steps), history=self.history)
 
     @property
     def model_files(self) -> ModelFiles:

@@ -20,9 +20,10 @@ from algorithms.models.packing_obstacles import obstacle_to_sharing
 from algorithms.stock_trl.options import check_options
 from launcher import scheduler
 from launcher.config.own_settings import check_declared_arguments, with_own_settings
-from launcher.config.points import Point
+from launcher.config.points import Point, PointOrigin
 from launcher.config.schema import RunConfig, flatten, to_plain
 from launcher.config.secrets import refuse_secret_settings, refuse_secrets
+from launcher.planning.checks.branch import branch_point_of
 from launcher.planning.checks.chat_template import check_template_variables
 from launcher.planning.checks.environment import EnvTrial, prompt_limit
 from launcher.planning.checks.finished_plan import check_plan
@@ -53,9 +54,10 @@ from launcher.planning.inputs.auxiliary_models import (
     known_frozen,
 )
 from launcher.planning.inputs.sources import Finder
+from launcher.planning.inputs.stored_examples import can_take_examples, stored_examples
 from launcher.planning.memo import Memo
 from launcher.planning.plan import Notes, Plan, Sources
-from launcher.planning.preview import previews
+from launcher.planning.preview import previews, previews_of
 from launcher.planning.sizing.batch_sizes import Workload
 from launcher.planning.sizing.forecast import Forecast
 from launcher.planning.sizing.images import expected_images
@@ -63,7 +65,8 @@ from launcher.planning.sizing.remedies import explain_overflow, first_that_fits
 from launcher.planning.sizing.step_time import Speed
 from launcher.planning.slurm.placement import place
 from launcher.planning.slurm.request import build_request, check_request
-from launcher.runs import digests, snapshot
+from launcher.runs import branching, digests, snapshot
+from launcher.runs.follow_moved_run import followed
 from launcher.runs.identity import Identity
 from launcher.runs.inputs import refuse_if_changed
 from launcher.runs.matching import Catalogue
@@ -71,6 +74,7 @@ from launcher.runs.run import Run
 from launcher.runs.store import Store
 from launcher.terminal import as_overrides
 from rewards import plugins
+from rewards.config import DATASET_COLUMN
 from rewards.disk_cache import digest
 from rewards.errors import InputError, describe
 from rewards.secrets import secrets_in_environment
@@ -112,8 +116,11 @@ class Planner:
         lengths = Lengths(config, model.context, self._thinks(config, sources.tokenizer, tokenizer))
         refuse_to_cut_off_thinking(point, lengths)
         parent = sources.model.from_run if sources.model else None
-        ancestors = self._memo(("ancestors", parent), lambda: ancestors_of(parent))
-        trial = TaskTrial(self._memo, sources.tokenizer, tokenizer, [*user_code.values()], notes, ancestors)
+        checkpoint = point.origin.checkpoint if point.origin else None
+        trunk = self._origin(checkpoint.parent) if checkpoint else None
+        ancestors = self._memo(("ancestors", parent, checkpoint), lambda: ancestors_of(parent, trunk))
+        stored = self._stored_examples(point.origin, config, sources) if point.origin else None
+        trial = TaskTrial(self._memo, sources.tokenizer, tokenizer, [*user_code.values()], notes, ancestors, stored)
         data = trial.read(lengths.for_reading())
         config = with_vision_of_the_task(lengths.fitted_to(data), tokenizer, data)
         config = with_learning_rates(config, model.parameters)
@@ -130,6 +137,9 @@ class Planner:
         plan.reward_check = reward_check
         plan.user_code = user_code
         self._identify(plan)
+        if checkpoint and trunk and data:
+            plan.branch_point = branch_point_of(plan, trunk, checkpoint)
+            plan.forecast = plan.forecast.branched_from(trunk, plan.branch_point.step)
         self._check(plan, ask_slurm=ask_slurm)
         notes.warnings += doubts(plan)
         if data and tokenizer:
@@ -139,16 +149,34 @@ class Planner:
         self._check_frozen_vocabularies(plan, config)
         return plan
 
+    def _origin(self, folder: Path) -> Run:
+        """The existing run in this folder, with the paths at which its files are now."""
+        return self._memo(("origin", folder), lambda: followed(Run(folder)))
+
+    def _stored_examples(self, origin: PointOrigin, config: RunConfig, sources: Sources) -> Prepared | None:
+        """The examples of the run that a new one is based on, if the new one takes those and reads no data file."""
+        run = self._origin(origin.folder)
+        if not (sources.tokenizer and can_take_examples(origin, self._memo(run.folder, run.config), config)):
+            return None
+        tokenizer = digests.of_folder(Path(sources.tokenizer.folder), digests.SMALL_FILES)
+        if run.record.inputs.get(digests.TOKENIZER, tokenizer) != tokenizer:
+            return None
+        key = "examples of", run.folder, config.trains
+        return self._memo(key, lambda: stored_examples(run, with_training_rows=config.trains))
+
     def _preview(self, plan: Plan, data: Prepared, tokenizer: Any, after_reset: Example | None) -> None:
         """Decode the first examples into `plan.previews`, and add warnings about the text that the model will read.
 
-        `after_reset` is the first example once an environment's reset has added to its prompt. If given, it alone is
-        previewed, since the other prompts lack that text.
+        `after_reset` is the first example once an environment's reset has added to its prompt. If given, it is the
+        only one of its dataset that is previewed, since the other prompts lack that text.
         """
         rows = data.splits.train or data.splits.held_out or data.splits.everything
-        plan.previews = self._memo(data.splits.file, lambda: previews(rows, tokenizer))
+        plan.previews = self._memo(data.splits.file, lambda: previews_of(data.splits, tokenizer))
         if after_reset:
-            plan.previews = previews([after_reset], tokenizer)
+            part = after_reset.columns.get(DATASET_COLUMN)
+            played = previews([after_reset], tokenizer)[0]
+            by_part = [played._replace(part=part) if one.part == part else one for one in plan.previews if one.part]
+            plan.previews = by_part or [played]
         plan.notes.warnings += self._memo(
             ("as read", data.splits.file, [*plan.user_code]), lambda: doubts_about_the_rows(plan, rows, tokenizer)
         )
@@ -182,6 +210,8 @@ class Planner:
                 first = plans.setdefault(plan.id, plan)  # 1e-3 and 0.001 are one point
                 if first.point.name != point.name and point.config.trains:
                     raise InputError(f"The points {first.point.name} and {point.name} are the same run. Change one.")
+        for plan in plans.values():
+            plan.runs_on_the_disk = len(plans)
         return list(plans.values())
 
     def forget_refusals(self) -> None:
@@ -210,6 +240,7 @@ class Planner:
         plan.user_code = self.user_code(config)
         plan.id = run.id
         plan.run = run
+        plan.forecast = replace(plan.forecast, first_step=record.branch.step)
         self._check(plan)
         return plan
 
@@ -270,6 +301,8 @@ class Planner:
             files = plan.model_files, plan.auxiliary_files
             inputs |= self._memo(("digests", files), lambda: digests.of_models(*files))
         inputs[digests.EXAMPLES] = plan.data.fingerprint if plan.data else digest(to_plain(config.dataset))
+        if plan.point.origin and plan.point.origin.checkpoint:
+            inputs[digests.CHECKPOINT] = branching.digest_of(plan.point.origin.checkpoint)
         user_code = digests.of_user_code(config, lambda file: digests.of_snapshot(plan.user_code[file]))
         plan.identity = Identity.of(config, inputs, user_code, digests.revisions_of(config), plan.point.swept)
         plan.run = catalogue.find(plan.identity)

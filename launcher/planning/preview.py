@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from algorithms.data.encoding import decode
 from algorithms.data.examples import Example
+from algorithms.data.stored import Splits
 
 ROWS = 3
 
@@ -18,10 +19,19 @@ class Preview(NamedTuple):
     rejected: str | None = None  # the rejected completion of a preference pair
     # The target as (is learnt, text) pieces, if a user or a tool wrote some of it.
     turns: tuple[tuple[bool, str], ...] = ()
+    part: str = ""  # the name of its dataset in a mixture
+
+
+def previews_of(splits: Splits, tokenizer: Any) -> list[Preview]:
+    """Preview the first few rows that a run trains or is evaluated on. Of a mixture, the first row of each part."""
+    firsts = {name: rows[0] for name, rows in splits.train_parts.items() if name and rows}
+    if firsts:
+        return [previews([row], tokenizer)[0]._replace(part=name) for name, row in firsts.items()]
+    return previews((splits.train or splits.held_out or splits.everything)[:ROWS], tokenizer)
 
 
 def previews(examples: Sequence[Example], tokenizer: Any) -> list[Preview]:
-    """Decode the first few examples into the text that the model will read."""
+    """Decode examples into the text that the model will read."""
 
     def text(ids: Sequence[int]) -> str:
         return decode(tokenizer, ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
@@ -36,7 +46,7 @@ def previews(examples: Sequence[Example], tokenizer: Any) -> list[Preview]:
         return (whole.removeprefix(start) if whole.startswith(start) else text(ids)) or None
 
     found = []
-    for example in examples[:ROWS]:
+    for example in examples:
         prompt, target = example.demonstration or (example.prompt_ids, [])
         turns = []
         at = 0
@@ -44,5 +54,6 @@ def previews(examples: Sequence[Example], tokenizer: Any) -> list[Preview]:
             end = at + len(list(piece))
             turns.append((bool(is_learnt), after([*prompt, *target[:at]], target[at:end]) or ""))
             at = end
-        found.append(Preview(text(prompt), after(prompt, target), after(prompt, example.rejected_ids), tuple(turns)))
+        rejected = after(prompt, example.rejected_ids)
+        found.append(Preview(text(prompt), after(prompt, target), rejected, tuple(turns)))
     return found

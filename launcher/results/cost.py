@@ -1,13 +1,13 @@
 """Compute the time and GPU-hours of a run's logged steps and evaluations.
 
-Queueing, start-up and lost steps are not in the log, so they are not counted.
+Steps that a roll-back gave up count too. Queueing, start-up and lost steps are not in the log, and do not.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from launcher.results.history import Numbers
+from algorithms.health.trends import Numbers
 from launcher.results.loading import RunResult
 
 
@@ -38,7 +38,11 @@ def cost_of(result: RunResult) -> Cost:
         phases["other" if phases.keys() - {"evaluate"} else "steps"] = max(0.0, whole - sum(phases.values()))
     if result.status is None:
         return Cost(phases, None)
-    paid = (spent[name] for name in ("step_time", "evaluate") if name in spent)
+    if result.rollbacks:
+        steps, seconds = np.array([(one.to_step + 1, one.seconds) for one in result.rollbacks]).T
+        spent["rolled back"] = steps, seconds
+        phases["rolled back"] = float(seconds.sum())
+    paid = (spent[name] for name in ("step_time", "evaluate", "rolled back") if name in spent)
     return Cost(phases, sum(float(seconds @ _gpus_at(steps, result)) for steps, seconds in paid) / 3600)
 
 
@@ -61,13 +65,16 @@ def hours_until(steps: Numbers, result: RunResult, *, of_gpus: bool) -> Numbers 
 
 
 def _gpus_at(steps: Numbers, result: RunResult) -> Numbers:
-    """Return the number of GPUs that the run held at each step, since it may have resumed on other hardware."""
+    """Return the number of GPUs that the run held at each step, since it may have resumed on other hardware.
+
+    A branch's steps from its parent count as on the branch's first hardware.
+    """
     assert result.status and result.config
     run = result.status.run
     gpus = np.zeros(len(steps))
-    for start in run.outcome().starts:
+    for number, start in enumerate(run.outcome().starts):
         attempt = run.record.attempts[start.attempt - 1]
         held = attempt.ranks + attempt.nodes * result.config.rollout.vllm.server_gpus
-        first_step = start.step + 1 if start.step > 0 else start.step
+        first_step = start.step + 1 if start.step and number else 0
         gpus[steps >= first_step] = held if attempt.on_gpu else 0
     return gpus

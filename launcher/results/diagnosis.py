@@ -4,27 +4,16 @@ docs/results.md lists the thresholds.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
+from algorithms.health.trends import figure
+from launcher.results.finding import COLLAPSED, HELD_OUT_FELL, ROSE, Finding
 from launcher.results.history import History, Series
-from launcher.results.trends import collapse, figure, held_out_collapse, held_out_trend, trend
+from launcher.results.trends import collapse, held_out_collapse, held_out_trend, trend
 
 MIN_STEPS = 10  # steps needed before reward or loss may be called flat
 SHORT_RUN = 50  # with fewer steps, a rising reward excuses low entropy, high KL and groups without variance
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One observation about a run's health, with its evidence and, for a problem, advice on what to try."""
-
-    label: str  # a few words for a table cell
-    evidence: str
-    advice: str | None = None  # None for good news
-
-    def __str__(self) -> str:
-        return f"{self.evidence} {self.advice or ''}".strip()
 
 
 def diagnose(history: History, *, fixed_length: bool = False) -> list[Finding]:
@@ -37,7 +26,7 @@ def diagnose(history: History, *, fixed_length: bool = False) -> list[Finding]:
         if heavy := _heavy_penalty(history):  # replaces "reward flat", whose advice may be to raise algo.beta
             findings = [finding for finding in findings if not finding.label.startswith("reward flat")] + [heavy]
         # A model that is mastering its task moves far, grows sure of itself, and gets every answer of a group right.
-        only_rose = [finding.label for finding in findings] == ["reward rose"]
+        only_rose = [finding.label for finding in findings] == [ROSE]
         mastering = only_rose and (history.step < SHORT_RUN or _is_solved(history))
         if history.get("reward") and not mastering:
             findings += [*_flat_groups(history), *_entropy(history), *_kl(history)]
@@ -78,18 +67,16 @@ def _reward(history: History) -> Iterator[Finding]:
     lost = {"in training": collapse(history, "reward"), "on held-out prompts": held_out_collapse(history, "reward")}
     if falls := [f"{found} {where}" for where, found in lost.items() if found]:
         advice = "Try a lower train.learning_rate or a higher algo.beta. --checkpoint best names its best model."
-        yield Finding("reward collapsed", f"Reward climbed, and then collapsed {', and '.join(falls)}.", advice)
+        yield Finding(COLLAPSED, f"Reward collapsed {', and '.join(falls)}.", advice)
         return
     training = trend(history, "reward")
     held_out = held_out_trend(history, "reward")
     seen = {where: found for where, found in (("in training", training), ("on held-out prompts", held_out)) if found}
     if rises := [f"{found} {where}" for where, found in seen.items() if found.rose]:
-        yield Finding("reward rose", f"Reward rose {', and '.join(rises)}.")
+        yield Finding(ROSE, f"Reward rose {', and '.join(rises)}.")
     if falls := [f"{found} {where}" for where, found in seen.items() if found.fell]:
         advice = "Try more varied prompts or a higher algo.beta." if rises else "Try a lower train.learning_rate."
-        yield Finding(
-            "held-out reward fell" if rises else "reward fell", f"Reward fell {', and '.join(falls)}.", advice
-        )
+        yield Finding(HELD_OUT_FELL if rises else "reward fell", f"Reward fell {', and '.join(falls)}.", advice)
     if rises or falls or training is None or history.step < MIN_STEPS:
         return
     flat = f"reward went {training}, which is within its noise of ±{training.noise:.2g}"

@@ -11,9 +11,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from algorithms.health.trends import Numbers
 from launcher.results.checkpoint_curves import is_evaluation
 from launcher.results.cost import hours_until
-from launcher.results.history import Numbers
+from launcher.results.headings import heading_of
 from launcher.results.loading import RunResult
 from launcher.results.ranking import RankedRow, Ranking
 from launcher.terminal import printable
@@ -81,7 +82,7 @@ def _panel(panel: Any, rows: Sequence[RankedRow], metric: str, axis: str) -> dic
     """Plot one metric of all rows on a panel. Return the drawn lines by row index, for the legend."""
     lines = {}
     for at, row in enumerate(rows):
-        if curve := curve_of(row, metric, axis):
+        if curve := curve_of(row, metric, axis, [one for other in rows for one in other.members]):
             colour = COLOURS[at % len(COLOURS)]
             marker = "o" if len(curve.x) <= 20 else ""
             [lines[at]] = panel.plot(curve.x, curve.mean, DASHES[at % len(DASHES)], color=colour, marker=marker, ms=2.5)
@@ -89,7 +90,7 @@ def _panel(panel: Any, rows: Sequence[RankedRow], metric: str, axis: str) -> dic
                 low = curve.mean - curve.deviation
                 high = curve.mean + curve.deviation
                 panel.fill_between(curve.x, low, high, color=colour, alpha=0.18, linewidth=0)
-    panel.set(xlabel=AXES[axis], ylabel=printable(metric))
+    panel.set(xlabel=AXES[axis], ylabel=printable(heading_of(metric)))
     panel.grid(alpha=0.25, linewidth=0.5)
     panel.xaxis.set_major_locator(MaxNLocator(5, integer=axis in ("steps", "tokens"), steps=[1, 2, 5, 10]))
     if axis == "tokens":
@@ -97,12 +98,12 @@ def _panel(panel: Any, rows: Sequence[RankedRow], metric: str, axis: str) -> dic
     return lines
 
 
-def curve_of(row: RankedRow, metric: str, axis: str) -> Curve | None:
+def curve_of(row: RankedRow, metric: str, axis: str, drawn: Sequence[RunResult] = ()) -> Curve | None:
     """Return a row's curve for a metric, averaged over seeds at the steps that all have logged. None without any.
 
-    A long curve is downsampled to means over equal stretches.
+    A long curve is downsampled to means over equal stretches. A branch of one of the `drawn` runs begins on its line.
     """
-    found = {one: series for one in row.members if (series := one.history.get(metric))}
+    found = {one: series for one in row.members if (series := one.history_to_draw(drawn).get(metric))}
     if not found:
         return None
     steps = functools.reduce(np.intersect1d, (series.steps for series in found.values()))

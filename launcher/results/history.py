@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 import orjson
-from numpy.typing import NDArray
 
 from algorithms.data.files.lines import read_text
+from algorithms.health.trends import Numbers
 from rewards.errors import InputError
 
 MAX_BYTES = 2**30
@@ -25,8 +25,6 @@ OLD_NAMES = {  # metric names from TRL's GRPO and PPO trainers, and the names us
     "policy/entropy_avg": "entropy",
 }
 _OLD_REWARD_PART = re.compile(r"rewards/(?!(chosen|rejected|accuracies|margins)$)[^/]+")  # excludes DPO's metrics
-
-Numbers = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -69,6 +67,12 @@ class History:
     def after(self, step: int) -> "History":
         """Return the history with each series cut to the steps after `step`."""
         return replace(self, series=self._series_between(step, math.inf))
+
+    def onwards_from(self, step: int) -> "History":
+        """Return the history in which each series begins with its last value up to `step`."""
+        firsts = {name: max(np.searchsorted(one.steps, step, "right") - 1, 0) for name, one in self.series.items()}
+        cut = {name: Series(one.steps[firsts[name] :], one.values[firsts[name] :]) for name, one in self.series.items()}
+        return replace(self, series=cut)
 
     def _series_between(self, after: float, until: float) -> dict[str, Series]:
         kept = {name: (one, (after < one.steps) & (one.steps <= until)) for name, one in self.series.items()}

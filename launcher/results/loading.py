@@ -4,16 +4,17 @@ import functools
 import multiprocessing
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from algorithms.system.rollbacks import Rollback, rollbacks_of
 from algorithms.system.run_folder import TRAINER_STATE, checkpoints_in
 from launcher.config.schema import RunConfig
-from launcher.results.diagnosis import Finding, diagnose
+from launcher.results.finding import Finding
 from launcher.results.history import History, read_history
-from launcher.runs.attempt_history import code_changes
+from launcher.results.run_findings import findings_of_a_log, findings_of_a_run
 from launcher.runs.run import RECORD, Run
 from launcher.runs.status import Status, statuses
 from launcher.runs.store import Store
@@ -37,18 +38,21 @@ class RunResult:
 
     @functools.cached_property
     def findings(self) -> list[Finding]:
-        """The diagnosis of the run. If the run's code changed, only the steps after the last change are diagnosed."""
-        rollout = self.config and self.config.rollout
-        fixed = bool(rollout and rollout.min_completion_length == rollout.max_completion_length)
-        if not (self.status and (changes := code_changes(self.status.run))):
-            return diagnose(self.history, fixed_length=fixed)
-        step = changes[-1].after_step
-        mixed = Finding(
-            f"code changed at step {step}",
-            f"In this run, {' and '.join(map(str, changes))}, so its metrics before and after cannot be compared.",
-            "Only the later steps are diagnosed. For a result to publish, launch a new run.",
-        )
-        return [mixed, *diagnose(self.history.after(step), fixed_length=fixed)]
+        """The diagnosis of the run."""
+        if self.status and self.config:
+            return findings_of_a_run(self.history, self.status.run, self.config)
+        return findings_of_a_log(self.history)
+
+    @functools.cached_property
+    def rollbacks(self) -> list[Rollback]:
+        return rollbacks_of(self.status.run.folder) if self.status else []
+
+    def history_to_draw(self, others: Collection["RunResult"]) -> History:
+        """The run's metrics for a plot. If it is a branch of one of the `others`, they begin on that run's line."""
+        if not (self.status and (branch := self.status.run.record.branch).step):
+            return self.history
+        has_its_parent = any(other.file.parent == self.file.parent.with_name(branch.parent) for other in others)
+        return self.history.onwards_from(branch.step) if has_its_parent else self.history
 
     @property
     def held_out_data(self) -> tuple[object, ...]:

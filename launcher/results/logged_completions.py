@@ -27,6 +27,15 @@ def read_rows(file: Path, step: int | None = None) -> Iterator[Row]:
             yield from parse_rows(line for line in lines if line.startswith(start))
 
 
+def last_rows(file: Path) -> list[Row]:
+    """The rows in the last megabyte of a completions log. A missing file has none."""
+    if not file.exists():
+        return []
+    with file.open("rb") as lines:
+        lines.seek(max(0, file.stat().st_size - 2**20))
+        return list(parse_rows(lines))
+
+
 def prompt_of(row: Row) -> str:
     """Return a row's prompt as text. A chat prompt becomes one `[role] content` paragraph for each message."""
     prompt = row["prompt"]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from launcher.results.history import Numbers
+from algorithms.health.trends import Numbers
 
 
 class Part(NamedTuple):

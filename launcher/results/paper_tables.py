@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from launcher.results.headings import heading_of
 from launcher.results.ranking import RankedRow, Ranking
 from launcher.terminal import printable
 
@@ -65,13 +66,15 @@ def as_markdown(ranking: Ranking, metrics: Sequence[str]) -> str:
 def _cells(ranking: Ranking, metrics: Sequence[str], notation: Notation) -> list[list[str]]:
     """Return the table's cells by row: the header, the baseline if any, then the other rows in rank order."""
     against = ["Difference"] if ranking.baseline else []
-    table = [[notation.text(name) for name in ("Run", "Seeds", *metrics, *against)]]
+    table = [[notation.text(name) for name in ("Run", "Seeds", *map(heading_of, metrics), *against)]]
     places = {name: _decimals([row.level(name) or 0 for row in ranking.rows]) for name in metrics}
     score_places = _decimals([row.score for row in ranking.rows if row.score is not None])
     for row in sorted(ranking.rows, key=lambda row: row is not ranking.baseline):
         cells = [_spread(row.levels(name), places[name], notation) for name in metrics]
         cells += [_difference(row, score_places, notation) for _ in against]
-        table.append([notation.text(ranking.label(row)), str(len(row.members)), *cells])
+        rolled_back = sum(bool(member.rollbacks) for member in row.members)
+        label = ranking.label(row) + (f" ({rolled_back} rolled back)" if rolled_back else "")
+        table.append([notation.text(label), str(len(row.members)), *cells])
     return table
 
 
@@ -111,4 +114,6 @@ def _caption(ranking: Ranking, metrics: Sequence[str]) -> str:
         )
     if any(row.difference and not row.difference.is_telling for row in ranking.rows):
         parts.append("† marks too few seeds or prompts to tell.")
+    if any(member.rollbacks for member in ranking.scores):
+        parts.append("A run that rolled back went on from before a collapse of its reward, at half the learning rate.")
     return " ".join(parts + ranking.counts(metrics) + ranking.doubts)

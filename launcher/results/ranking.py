@@ -257,6 +257,9 @@ def _but_for_the_seed(run: Run, config: RunConfig) -> list[Any]:
         parent = Run(run.folder.with_name(Path(record.model.saved).parent.name))
         if parent.config_file.exists():
             deciding["model.path"] = [_but_for_the_seed(parent, parent.config()), record.model.step]
+    if record.branch.step:
+        trunk = run.branched_from
+        deciding["branch"] = [_but_for_the_seed(trunk, trunk.config()) if trunk else None, record.branch.step]
     return [deciding, record.examples, code, record.model.commit]
 
 

@@ -89,6 +89,7 @@ def as_records(ranking: Ranking) -> list[dict[str, Any]]:
                     "settings": ranking.settings.get(member, {}),
                     "metrics": {name: series.last for name in sorted(history.names) if (series := history.get(name))},
                     "diagnosis": [asdict(finding) for finding in member.findings],
+                    "rollbacks": len(member.rollbacks),
                     "point": row.point,
                 }
                 | ({"difference": row.difference and asdict(row.difference)} if ranking.baseline else {})

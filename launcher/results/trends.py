@@ -1,101 +1,23 @@
-"""Tell whether a metric rose, fell or collapsed over a run, or only varied within its noise."""
+"""Tell whether a logged metric rose, fell or collapsed over a run, in training or on held-out prompts."""
 
 import math
-from dataclasses import dataclass
 
-import numpy as np
-
-from launcher.results.history import History, Numbers
-
-MIN_ENTRIES = 6
-BLOCKS = 40  # neighbouring steps are alike, so a long run is judged by the means of this many stretches
-STANDARD_ERRORS = 3
-
-
-@dataclass(frozen=True)
-class Trend:
-    """A metric's change from a start value to an end value, with the noise that a real change must exceed."""
-
-    start: float
-    end: float
-    noise: float  # a change up to this size could be chance
-
-    @property
-    def rose(self) -> bool:
-        return self.end - self.start > self.noise
-
-    @property
-    def fell(self) -> bool:
-        return self.start - self.end > self.noise
-
-    def __str__(self) -> str:
-        return f"from {figure(self.start)} to {figure(self.end)}"
-
-
-def figure(value: float) -> str:
-    """Format a number for a sentence: whole and with commas from 100 to 1e9, otherwise to three significant digits."""
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
-
-
-def block_means(values: Numbers, most: int) -> Numbers:
-    """Downsample values to the means of `most` nearly equal stretches. Shorter input is returned unchanged."""
-    if len(values) <= most:
-        return values
-    edges = np.linspace(0, len(values), most + 1).astype(int)
-    return np.add.reduceat(values, edges[:-1]) / np.diff(edges)
+from algorithms.health.collapse import find_collapse, is_given_back
+from algorithms.health.trends import Trend, trend_of
+from launcher.results.history import History
 
 
 def trend(history: History, name: str) -> Trend | None:
     """Return a metric's trend from the start of the run to its last quarter. None if too little is logged."""
     series = history.get(name)
-    if series is None or len(series.values) < MIN_ENTRIES:
-        return None
-    blocks = block_means(series.values, BLOCKS)
-    spread = _spread(blocks)
-    end = blocks[-max(2, len(blocks) // 4) :]
-
-    def since(start: Numbers) -> Trend:
-        noise = STANDARD_ERRORS * spread * math.sqrt(1 / len(start) + 1 / len(end))
-        return Trend(float(start.mean()), float(end.mean()), max(noise, 1e-9 * abs(end.mean()), 1e-12))
-
-    # The first tenth shows a quick rise best, and the first quarter a slow one.
-    quick = since(blocks[: max(2, len(blocks) // 10)])
-    slow = since(blocks[: max(2, len(blocks) // 4)])
-    return slow if (slow.rose or slow.fell) and not (quick.rose or quick.fell) else quick
-
-
-def _spread(blocks: Numbers) -> float:
-    """Estimate the noise, as a standard deviation, in a metric's means over consecutive blocks of steps.
-
-    It uses the differences between neighbouring blocks, so a steady rise adds next to nothing.
-    """
-    return math.hypot(*np.diff(blocks)) / math.sqrt(2 * (len(blocks) - 1))
+    return trend_of(series.values) if series else None
 
 
 def collapse(history: History, name: str) -> Trend | None:
-    """Return a metric's fall from its best level to its last, if it lost over half of an earlier rise. Otherwise None.
-
-    Each level is a mean over a tenth of the run.
-    """
+    """Return a metric's fall from its best level to its last, if that is a collapse. Otherwise None."""
     series = history.get(name)
-    if series is None or len(series.values) < MIN_ENTRIES:
-        return None
-    blocks = block_means(series.values, BLOCKS)
-    width = max(2, len(blocks) // 10)
-    tenths = np.convolve(blocks, np.ones(width) / width, "valid")
-    # One more standard error than elsewhere, since the best of many tenths is lucky too.
-    noise = (STANDARD_ERRORS + 1) * _spread(blocks) * math.sqrt(2 / width)
-    up = Trend(float(tenths[0]), float(tenths.max()), noise)
-    down = Trend(float(tenths.max()), float(tenths[-1]), noise)
-    return _given_back(up, down)
-
-
-def _given_back(up: Trend | None, down: Trend | None) -> Trend | None:
-    """Return a metric's fall, `down`, if it undoes over half of its rise, `up`, and both exceed their noise.
-
-    Otherwise returns None.
-    """
-    return down if up and down and up.rose and down.fell and down.end < (up.start + up.end) / 2 else None
+    found = find_collapse(series.values) if series else None
+    return found.fall if found else None
 
 
 def held_out_trend(history: History, name: str) -> Trend | None:
@@ -115,7 +37,9 @@ def held_out_collapse(history: History, name: str) -> Trend | None:
     best = int(mean.values.argmax()) if mean else 0
     up = _between_evaluations(history, name, 0, best)
     down = _between_evaluations(history, name, best, -1)
-    return _given_back(up, down) if up else collapse(history, f"eval_{name}")
+    if not (up and down):
+        return collapse(history, f"eval_{name}")
+    return down if is_given_back(up, down) else None
 
 
 def _between_evaluations(history: History, name: str, first: int, second: int) -> Trend | None:

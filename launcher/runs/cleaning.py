@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from algorithms.system.run_folder import FINAL, LOGGER_STATE, checkpoints_in, step_of
-from launcher.runs.parents import best_step, final_step
+from algorithms.system.run_folder import FINAL, CollapseRecord, checkpoints_in, step_of
+from launcher.runs.parents import best_step, final_step, healthy_step, last_tally
 from launcher.runs.run import Run
 from launcher.runs.status import Status
-from rewards.atomic_files import read_json
+
+HEALTHY = "it is the last healthy one"
 
 Needed = dict[tuple[str, str], str]
 """For a run's id and the name of one of its checkpoints, the id of a run that reads it."""
@@ -38,8 +39,10 @@ class Cleaning:
         is_the_final_model = best_step(run) == final_step(run) and not run.config().eval.best
         reasons: dict[int | None, str] = {} if is_the_final_model else {best_step(run): "it is the best"}
         if checkpoints and not (status.state == "completed" and (run.folder / FINAL).is_dir()):
-            healthy = (read_json(checkpoints[-1] / LOGGER_STATE) or {}).get("healthy_step")
-            reasons |= {healthy: "it is the last healthy one", step_of(checkpoints[-1]): "the run resumes from it"}
+            reasons |= dict.fromkeys(last_tally(run).get("fallbacks", ()), "the run may roll back to it")
+            reasons |= {healthy_step(run): HEALTHY, step_of(checkpoints[-1]): "the run resumes from it"}
+        elif CollapseRecord.read(run.folder):
+            reasons[healthy_step(run)] = HEALTHY
         leftovers = [*run.folder.glob("damaged-checkpoint-*"), *run.folder.glob(".*.partial")]
         for folder in (one for one in (*checkpoints, *leftovers) if one.is_dir() and not one.is_symlink()):
             reader = needed.get((run.id, folder.name))
@@ -64,7 +67,7 @@ class Cleaning:
 
 
 def needed_checkpoints(every: Sequence[Status]) -> Needed:
-    """Find the checkpoints that these runs load a model from, which cleaning must keep.
+    """Find the checkpoints that these runs load a model or have branched from, which cleaning must keep.
 
     Returns a mapping from (owning run's id, checkpoint name) to the id of a run that reads it. Completed evaluations do
     not count.
@@ -73,6 +76,8 @@ def needed_checkpoints(every: Sequence[Status]) -> Needed:
     for status in every:
         if status.state != "completed" or status.max_steps:
             needed |= dict.fromkeys(_folders_read_by(status.run), status.run.id)
+        if (branch := status.run.record.branch).step:
+            needed[branch.parent, f"checkpoint-{branch.step}"] = status.run.id
     return needed
 
 

@@ -16,6 +16,7 @@ from rewards.rubric import declared, is_built_in
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py"]
 WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin"]
 MODEL, TOKENIZER, EXAMPLES = "model", "tokenizer", "examples"  # beside these, each auxiliary model's role is a key
+CHECKPOINT = "checkpoint"  # the key of the checkpoint that a branch goes on from
 AWAITED = "awaited"  # the prefix of the placeholder digest for a model that its run has not saved yet
 FIRST_REVISION = 1
 

@@ -1,6 +1,7 @@
 """Update the absolute paths in the record, the config and the examples of a run that has been moved."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,15 +54,19 @@ def examples_with_databases_moved(run: Run) -> Splits:
 
     `run` must come from `followed`, which finds where a moved run's files are now.
     """
-    splits = Splits.read(run.shared / run.record.examples)
+    return with_databases_at(Splits.read(run.shared / run.record.examples), run.moved_databases)
+
+
+def with_databases_at(splits: Splits, paths: Mapping[str, str]) -> Splits:
+    """Copy prepared examples, with each SQL database's path replaced as `paths` says."""
     parts = (name for name, size in splits.statistics.parts.items() for _ in range(size))
     held_out = [(held_out_split(name), examples) for name, examples in splits.evaluated.items()]
 
     def write(writer: Writer, _: Findings) -> None:
         for split, examples in (*held_out, ("train", splits.train)):
             for example in examples:
-                if (path := example.columns.get("db_path")) in run.moved_databases:
-                    example.columns["db_path"] = run.moved_databases[path]
+                if (path := example.columns.get("db_path")) in paths:
+                    example.columns["db_path"] = paths[path]
                 writer.add(split, example, next(parts) if split == "train" else "")
         writer.finish(splits.corpora)
 

@@ -21,6 +21,8 @@ from rewards import plugins
 from rewards.disk_cache import digest
 from rewards.errors import InputError
 
+OTHER_START = "it goes on from another checkpoint"
+
 
 @dataclass
 class StoredRun:
@@ -45,21 +47,27 @@ class StoredRun:
                     run.record.inputs[role] = digests.of_model(files)
         return run
 
+    def differs_in(self, aspect: Aspect, value: Any) -> bool:
+        """Whether this run has another value than `value` for one of the settings that are compared."""
+        stored = aspect.value_in(self.values)
+        is_left_open = aspect.automatic and stored == AUTO
+        return bool(stored != value and not is_left_open and digest(stored) != digest(value))
+
     def differences(self, identity: Identity) -> Iterator[str]:
         """Yield a phrase for each way in which this run's settings, inputs or code differ from those in `identity`.
 
         A matching run yields none.
         """
         for aspect, value in identity.settings.items():
-            stored = aspect.value_in(self.values)
-            is_left_open = aspect.automatic and stored == AUTO
-            if stored != value and not is_left_open and digest(stored) != digest(value):
-                yield f"{aspect.key} is {stored!s:.60} there and {value!s:.60} here"
+            if self.differs_in(aspect, value):
+                yield f"{aspect.key} is {aspect.value_in(self.values)!s:.60} there and {value!s:.60} here"
         if operational(self.run.record.swept) != identity.swept:
             yield "it is another point of a sweep"
         run = self.digested
+        if run.record.inputs.get(digests.CHECKPOINT) != identity.inputs.get(digests.CHECKPOINT):
+            yield OTHER_START
         for name, found in identity.inputs.items():
-            if run.record.inputs.get(name) != found:
+            if name != digests.CHECKPOINT and run.record.inputs.get(name) != found:
                 yield "its examples differ" if name == digests.EXAMPLES else f"the files of its {name} differ"
         if attempt := run.attempt:
             for key, found in identity.user_code.items():
@@ -140,6 +148,8 @@ class Catalogue:
         try:
             differences = list(earlier.differences(identity))
         except InputError:
+            return None
+        if OTHER_START in differences:  # only one of the two commands is a branch, or they branch at other steps
             return None
         if "its examples differ" in differences:
             theirs, ours = (flatten({"dataset": one["dataset"]}) for one in (earlier.values, values))

@@ -35,7 +35,12 @@ ADDED_SETTINGS: Values = {
     "dataset": {"allow_overlap": False},  # a run keeps the examples that it began with
     "env": {"url": None, "agent": None, "command": None, "history": "auto"},
     "model": {"stop_tokens": [], "trust_auxiliary_code": False, "vision": "off", "image_processor_kwargs": {}},
-    "train": {"max_steps_without_signal": None},
+    "train": {
+        "max_steps_without_signal": None,
+        "on_collapse": "continue",
+        "max_rollbacks": 3,
+        "history_disk_share": 0.1,  # unused, since such a run has a save_total_limit
+    },
 }
 """Each setting that is newer than format 1, with the literal value that gives the behaviour from before it."""
 

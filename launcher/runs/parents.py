@@ -5,9 +5,19 @@ import re
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from algorithms.config.job import ModelFiles
-from algorithms.system.run_folder import FINAL, LOGGER_STATE, TRAINER_STATE, checkpoints_in, holds_step, step_of
+from algorithms.system.run_folder import (
+    FINAL,
+    LOGGER_STATE,
+    TRAINER_STATE,
+    CollapseRecord,
+    checkpoints_in,
+    holds_step,
+    saved_step,
+    step_of,
+)
 from launcher.runs import digests
 from launcher.runs.follow_moved_run import followed
 from launcher.runs.inputs import refuse_if_changed
@@ -59,8 +69,7 @@ class Saved:
             choice = "best" if is_ranked else FINAL
         steps = list(map(step_of, checkpoints_in(run.folder)))
         last = max(steps, default=None)
-        healthy = (read_json(run.folder / f"checkpoint-{last}" / LOGGER_STATE) or {}).get("healthy_step")
-        named_steps = {"best": best_step(run), "healthy": healthy, "last": last}
+        named_steps = {"best": best_step(run), "healthy": healthy_step(run), "last": last}
         step = named_steps.get(choice, choice.removeprefix("checkpoint-"))
         is_cleaned = choice in ("last", "healthy") and not steps and final_step(run)  # only the final model is left
         if (
@@ -136,6 +145,19 @@ def best_step(run: Run) -> int | None:
     """The step of the run's best evaluation, or None if it has none."""
     step: int | None = (read_json(run.folder / TRAINER_STATE) or {}).get("best_global_step")
     return step
+
+
+def healthy_step(run: Run) -> int | None:
+    """The step of the run's last healthy checkpoint: before its reward collapsed, or within its evaluation's limits."""
+    if collapse := CollapseRecord.read(run.folder):
+        return collapse.checkpoint
+    step: int | None = last_tally(run).get("healthy_step")
+    return step
+
+
+def last_tally(run: Run) -> dict[str, Any]:
+    """The trainer's own state in the run's newest checkpoint. Empty without one."""
+    return read_json(run.folder / f"checkpoint-{saved_step(run.folder)}" / LOGGER_STATE) or {}
 
 
 def final_step(run: Run) -> int | None:

@@ -76,6 +76,15 @@ class Attempt:
         return self.nodes * self.ranks_per_node
 
 
+@dataclass(frozen=True)
+class Branch:
+    """Where a run has branched from another. For any other run, the step is 0."""
+
+    parent: str = ""  # the other run's id
+    step: int = 0
+    has_new_task: bool = False  # its data, environment or reward differ, so the parent's metrics do not compare
+
+
 @dataclass
 class Record:
     """The content of run.json: what the run is called, what it reads, and each attempt to carry it out."""
@@ -99,6 +108,7 @@ class Record:
     inputs: dict[str, str] = field(default_factory=dict)  # digests of its models and examples; see digests.py
     checksums: dict[str, dict[str, str]] = field(default_factory=dict)  # by local path and kind; see inputs.py
     point: str | None = None  # the run's name in a file of points, shared by all seeds of that point
+    branch: Branch = Branch()
 
 
 @dataclass
@@ -160,6 +170,14 @@ class Run:
     def attempt(self) -> Attempt | None:
         """The latest attempt, or None if the run has none."""
         return self.record.attempts[-1] if self.record.attempts else None
+
+    @property
+    def branched_from(self) -> "Run | None":
+        """The run that this one has branched from. None if there is none, or if its folder is gone."""
+        parent = self.record.branch.parent
+        return (
+            Run(self.folder.with_name(parent)) if parent and (self.folder.parent / parent / RECORD).exists() else None
+        )
 
     @property
     def frozen_copies(self) -> dict[Path, Path]:

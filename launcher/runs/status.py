@@ -1,5 +1,6 @@
 """Work out the status of runs, from their files and one query of SLURM's queue."""
 
+import datetime
 import functools
 import math
 import time
@@ -12,6 +13,7 @@ from algorithms.system.run_folder import Progress
 from launcher import scheduler
 from launcher.runs import locks
 from launcher.runs.run import PILOT_IS_DONE, RECORD, Attempt, Outcome, Run
+from launcher.runs.waiting import why_it_waits
 from launcher.scheduler import JobKey, JobState
 
 HEARTBEAT_SECONDS = 120
@@ -46,6 +48,11 @@ class Status:
     def is_piloted(self) -> bool:
         """Whether the run has stopped at the end of its --pilot steps."""
         return self.detail == PILOT_IS_DONE
+
+    @property
+    def expected_start(self) -> datetime.datetime | None:
+        """When SLURM expects a queued run's job to start, if it has an estimate."""
+        return self.job.start if self.job and self.state == "queued" else None
 
     @property
     def seconds_left(self) -> float | None:
@@ -122,7 +129,7 @@ def _status(run: Run, jobs: dict[JobKey, JobState] | None, is_held: Callable[[Pa
     elif job and job.state not in scheduler.ENDED:
         state = "running" if job.state in scheduler.ON_NODES else "queued"
         busy = True
-        detail = job.reason if state == "queued" and job.reason != "None" else None
+        detail = why_it_waits(job) if state == "queued" else None
     elif held and not over:
         state = "running" if said else "queued"
         busy = True

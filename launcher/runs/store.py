@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -43,14 +44,20 @@ class Store:
             highest[base_id] = max(highest.get(base_id, 0), generation)
         return highest
 
-    def create(self, record: Record, config: RunConfig, withheld: int = 0) -> Run:
-        """Create a run's folder atomically, with its record and config, and without the permission bits `withheld`."""
+    def create(
+        self, record: Record, config: RunConfig, withheld: int = 0, fill: Callable[[Path], None] = lambda _: None
+    ) -> Run:
+        """Create a run's folder atomically, with its record and config, and without the permission bits `withheld`.
+
+        `fill` adds further files to the folder before it appears.
+        """
         scratch = Run(self.folder / f".{record.id}.partial")
         shutil.rmtree(scratch.folder, ignore_errors=True)
         scratch.logs.mkdir(parents=True)
         scratch.record = record
         scratch.save_config(config)
         scratch.save_record()
+        fill(scratch.folder)
         withhold(withheld, scratch.folder, *scratch.folder.iterdir())
         run = Run(scratch.folder.rename(self.folder / record.id))
         run.record = record

@@ -155,7 +155,7 @@ def check_disk(plan: Plan) -> None:
     all_written = saves * disk.checkpoint_bytes + disk.model_file_bytes + sum(disk.merged_bytes)
     needed = min(disk.disk_bytes, all_written)
     if needed > plan.free_disk and needed > plan.free_disk + sum(file.stat().st_size for file in own):
-        fewer = ", or lower train.save_total_limit" if min(saves, plan.config.train.save_total_limit) > 1 else ""
+        fewer = ", or lower train.save_total_limit" if min(saves, plan.config.train.newest_checkpoints) > 1 else ""
         plan.notes.blockers.append(
             f"{shortage}, and the run's checkpoints and models take {needed / GB:.1f}. Set runs_dir{fewer}."
         )

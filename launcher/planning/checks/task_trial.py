@@ -38,6 +38,7 @@ class TaskTrial:
     user_code: Sequence[snapshot.Snapshot]
     notes: Notes
     ancestors: Sequence[Ancestor] = ()  # the runs that the model comes from
+    stored: Prepared | None = None  # another run's examples, which are taken in place of the dataset's files
 
     def env(self, config: RunConfig) -> EnvCheck | None:
         """Load the config's environment, ready to play a scripted episode. None without an environment or tokenizer."""
@@ -59,6 +60,8 @@ class TaskTrial:
 
         If this machine lacks it, returns None and adds a message to `notes` that blocks the launch.
         """
+        if self.stored:
+            return self.stored
         source = self.tokenizer_source
         tools = {repr(check.config.env): check.tool_prompt for check in self.envs(config).values()}
         if check := self.env(config):

@@ -10,26 +10,31 @@ from algorithms.data.reader import Findings
 from algorithms.data.stored import Splits, Writer, held_out_split
 from launcher.config.schema import RunConfig
 from launcher.runs.parents import parent_of
-from launcher.runs.run import RECORD
+from launcher.runs.run import RECORD, Run
 from rewards.errors import InputError
 
 
-def ancestors_of(model: ModelFiles | None) -> tuple[Ancestor, ...]:
-    """The run that saved this model, the run that that one started from, and so on, as far as their folders exist."""
+def ancestors_of(model: ModelFiles | None, branched_from: Run | None = None) -> tuple[Ancestor, ...]:
+    """The runs whose training is in a model's weights, the latest first, as far as their folders exist.
+
+    The line begins with the run that the new one branches from, or else with the run that saved `model`.
+    """
     found: dict[str, Ancestor] = {}
     with contextlib.suppress(InputError):  # a damaged folder ends the line
-        while model and model.saved:
-            run = parent_of(model)
-            if not (run.folder / RECORD).exists() or str(run.folder) in found:
-                break
+        run = branched_from or _saver_of(model)
+        while run and (run.folder / RECORD).exists() and str(run.folder) not in found:
             examples = run.shared / run.record.examples
             if not examples.exists():
                 break
             parts = run.config().dataset.parts().values()
             wordings = tuple((part.system_prompt or "", part.prompt_template) for part in parts)
             found[str(run.folder)] = Ancestor(run.id, examples, wordings)
-            model = run.record.model
+            run = run.branched_from or _saver_of(run.record.model)
     return tuple(found.values())
+
+
+def _saver_of(model: ModelFiles | None) -> Run | None:
+    return parent_of(model) if model and model.saved else None
 
 
 def with_the_runs_corpus(data: Prepared, config: RunConfig, ancestors: Sequence[Ancestor]) -> Prepared:

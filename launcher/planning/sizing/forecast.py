@@ -35,6 +35,11 @@ class Forecast:
     job_seconds: int | None  # from the start of a SLURM job to its warning signal
     measured: Timings | None = None
     steps_done: int = 0
+    first_step: int = 0  # a branch's steps up to this one are its parent's, and cost it nothing
+
+    def branched_from(self, parent: Run, step: int) -> "Forecast":
+        """This forecast for a run that goes on from `step` of another, with what that one has measured."""
+        return replace(self, measured=_measured_timings(parent, self.work), steps_done=step, first_step=step)
 
     def informed_by(self, run: Run | None) -> "Forecast":
         """This forecast with the measured timings and the last saved step of `run`, if there is a run."""
@@ -98,6 +103,7 @@ class Forecast:
         """How many jobs the run needs from step `first` to its end. None if a step or an evaluation outlasts a job."""
         if not (self.job_seconds and self.max_steps is not None):
             return 1
+        first = max(first, self.first_step)
         timings = self.timings
         room = self.job_seconds - timings.start_seconds
         if room < max(timings.step_seconds, timings.evaluation_seconds or 0):
@@ -109,6 +115,7 @@ class Forecast:
         """The hours from step `first` to the run's end, without time in the queue. None if its length is unknown."""
         if self.max_steps is None:
             return None
+        first = max(first, self.first_step)
         if first and first >= self.max_steps:
             return 0.0
         timings = self.timings
@@ -173,7 +180,7 @@ class Forecast:
             "a save": timings.save_seconds,
         }
         yield ", ".join(f"{duration(seconds)} {name}" for name, seconds in parts.items() if seconds)
-        if self.steps_done and (left := self.hours(self.steps_done)):
+        if self.steps_done > self.first_step and (left := self.hours(self.steps_done)):
             yield f"{duration(left * 3600)} are left after step {self.steps_done:,}"
         if jobs and jobs > 1:
             yield f"{jobs:,} jobs of {self.work.config.hardware.time}: it saves and is requeued between them"

@@ -83,12 +83,14 @@ class HostAndDisk:
 
     @property
     def disk_bytes(self) -> float:
-        """The most disk space that the run's checkpoints and merged models take at once.
+        """The most disk space that the run's checkpoints and merged models take at once, without its history.
 
         That is one checkpoint more than are kept, since an old one is removed only once the new one is whole.
         """
         config = self.footprint.config
-        kept = config.train.save_total_limit
+        kept = config.train.newest_checkpoints
+        if config.train.rolls_back:  # the checkpoints that it may go back to
+            kept += 3
         if config.train.evaluates:  # the best checkpoint
             kept += 1
         if config.eval.limits:  # the last checkpoint that was within the limits

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from algorithms.health.trends import block_means
 from launcher.results.history import History
-from launcher.results.trends import block_means
 
 POINTS = 450_000  # the budget for all curves together, at about 9 bytes a point
 MAX_POINTS = 2_000  # the limit for one curve

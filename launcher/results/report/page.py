@@ -70,7 +70,7 @@ def _content(ranking: Ranking) -> dict[str, Any]:
                 "gpuHours": cost.gpu_hours,
                 "groups": groups,
                 "hasAllGroups": complete,
-                **curves_of(member.history, points),
+                **curves_of(member.history_to_draw(ranking.scores), points),
             }
         )
     return {

@@ -1,0 +1,62 @@
+"""Tell whether a reward has collapsed, and until when it was healthy."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from algorithms.health.trends import BLOCKS, MIN_ENTRIES, STANDARD_ERRORS, Numbers, Trend, block_means, noise_of
+
+HEALTHY_SHARE = 0.8  # of the way from the collapsed level up to the best
+
+
+class Collapse(NamedTuple):
+    """A reward's fall from its best level to its latest."""
+
+    fall: Trend
+    healthy: int  # how many values came before the last stretch in which the reward was still near its best
+
+
+class _Levels(NamedTuple):
+    """A series smoothed into the means of overlapping stretches, each a tenth of it."""
+
+    means: Numbers
+    starts: Numbers  # the index of each stretch's first value
+    noise: float  # a difference between two of the means that could be chance
+
+
+def find_collapse(values: Numbers) -> Collapse | None:
+    """Return the collapse at the end of a reward's values, or None if they have none."""
+    if len(values) < MIN_ENTRIES:
+        return None
+    means, starts, noise = _levels(values)
+    first = float(means[0])
+    best = float(means.max())
+    fall = Trend(best, float(means[-1]), noise)
+    is_nearly_gone = fall.fell and values.min() >= 0 and fall.end < best / 4  # a reward need not have risen first
+    if not (is_given_back(Trend(first, best, noise), fall) or is_nearly_gone):
+        return None
+    healthy = np.flatnonzero(means >= fall.end + HEALTHY_SHARE * (best - fall.end))
+    return Collapse(fall, int(starts[healthy[-1]]))
+
+
+def is_given_back(rise: Trend, fall: Trend) -> bool:
+    """Whether a metric's fall undoes over half of its earlier rise, and both exceed their noise."""
+    return rise.rose and fall.fell and fall.end < (rise.start + rise.end) / 2
+
+
+def before_the_best(values: Numbers) -> int:
+    """How many of a reward's values came before its best stretch."""
+    if len(values) < MIN_ENTRIES:
+        return 0
+    means, starts, _ = _levels(values)
+    return int(starts[means.argmax()])
+
+
+def _levels(values: Numbers) -> _Levels:
+    blocks = block_means(values, BLOCKS)
+    width = max(2, len(blocks) // 10)
+    means = np.convolve(blocks, np.ones(width) / width, "valid")
+    # One more standard error than for a trend, since the best of many tenths is lucky too.
+    noise = (STANDARD_ERRORS + 1) * noise_of(blocks) * math.sqrt(2 / width)
+    return _Levels(means, np.linspace(0, len(values), len(blocks) + 1), max(noise, 1e-12))
