@@ -47,5 +47,6 @@ if __name__ == "__main__":
     settings = ["experiment=dots", *sys.argv[1:]]
     looking = train_seeds(settings)
     show("Its own images", looking)
-    files = write_shuffled(Splits.read(Run(looking[0]).job.examples_file))
+    run = Run(looking[0].resolve())
+    files = write_shuffled(Splits.read(run.shared / run.record.examples))
     show("Shuffled images", train_seeds([*settings, *files]))

@@ -26,13 +26,13 @@ class Dots(Maths):
         return (
             Row(
                 f"dots row {number + 1}",
-                {"problem": "How many dots are there?", "image": _drawn(number, count), "answer": count},
+                {"problem": "How many dots are there?", "image": drawn_dots(number, count), "answer": count},
             )
             for number, count in counts
         )
 
 
-def _drawn(seed: int, count: int) -> Image.Image:
+def drawn_dots(seed: int, count: int) -> Image.Image:
     """A white picture with so many dots, of random places, sizes and colours."""
     draw = random.Random(seed)
     picture = Image.new("RGB", (CELLS * CELL_PIXELS, CELLS * CELL_PIXELS), "white")
