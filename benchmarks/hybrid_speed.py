@@ -5,9 +5,10 @@
 The prompt has 512 tokens, and there are 16 completions of 64. The two runs take turns, step by step.
 """
 
+import multiprocessing
 import os
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -38,12 +39,9 @@ def main(scratch: Path) -> None:
     words = grpo(model, prompts, SHAPE.group, SHAPE.completion, STEPS)
     words += " hardware.processes=1 train.gradient_checkpointing=false dataset.eval_size=0"
     os.environ["BENCHMARK_TURNS"] = str(scratch / "turns")
-
-    def step_with(sharing: str) -> dict[str, float]:
-        return median_of(run(words, f"model.shared_prefix={sharing} runs_dir={scratch / sharing}")[1][1:])
-
-    with ThreadPoolExecutor() as threads:
-        shared, alone = threads.map(step_with, ("true", "false"))
+    variants = [f"{words} model.shared_prefix={on} runs_dir={scratch / on}" for on in ("true", "false")]
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
+        shared, alone = (median_of(log[1:]) for _, log in processes.map(run, variants))
     show("shared", shared, SHAPE)
     show("not shared", alone, SHAPE)
     print(f"  {alone['step_time'] / shared['step_time']:.2f} times as fast.")

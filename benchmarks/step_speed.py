@@ -49,7 +49,7 @@ STEPS, SEED = 4, 0
 TRL_SETTINGS = [
     {"per_device_train_batch_size": 1},
     {"per_device_train_batch_size": 4},
-    *[{"per_device_train_batch_size": 8}] * ON_GPU,
+    {"per_device_train_batch_size": 8},
     {"per_device_train_batch_size": 4 if ON_GPU else 2, "use_transformers_continuous_batching": True},
 ]
 

@@ -46,9 +46,7 @@ def act(step):
 
         RunLogger.save = die  # by then the optimiser's files are written, and the manifest is not
     if action == "die while rolling back":
-        from launcher.execution.worker import Worker
-
-        Worker._start_again = die  # by then the roll-back is decided, and no checkpoint is discarded
+        os.execve = die  # by then the roll-back is decided, and no checkpoint is discarded
     if action == "generate slowly":
         from algorithms.system.control import Control
 

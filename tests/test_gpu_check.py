@@ -31,6 +31,7 @@ def test_every_check_passes_at_a_toy_size(tmp_path):
         "kernel: decoding",
         "kernel: variable-length attention",
         "decoding: CUDA graphs",
+        "kernel: recurrent layers",
         "kernel: attention over a long group",
         "training: an update's waits",
     ]
@@ -64,10 +65,10 @@ def test_a_crash_and_a_hang_cost_only_their_own_checks(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "MOST_WORKERS", 1)
     found, names = [], runner.Runner.checks(["kernel"])
     runner.Runner(Setting(tmp_path, 0, False), 60).run(names, found.append)
-    assert [result.verdict for result in found] == ["ok", "CRASHED", "ok", "CRASHED", "ok"]
+    assert [result.verdict for result in found] == ["ok", "CRASHED", "ok", "CRASHED", "ok", "ok"]
     assert "illegal memory access" in found[1].output and "not done after 3 s" in found[3].detail
     runner.Runner(Setting(tmp_path, 0, False), 0).run(names, found.append)
-    assert {result.verdict for result in found[5:]} == {"NOT RUN"}
+    assert {result.verdict for result in found[6:]} == {"NOT RUN"}
 
 
 def test_a_fallback_is_reported_beside_the_checks_figures(tmp_path, monkeypatch):
@@ -82,4 +83,4 @@ def test_a_fallback_is_reported_beside_the_checks_figures(tmp_path, monkeypatch)
 
 
 def test_the_carried_wheels_leave_out_plotting():
-    assert {"matplotlib", "pillow", "fonttools", "plotly"}.isdisjoint(wheels.needed("rl-launch", set()))
+    assert {"matplotlib", "fonttools", "plotly"}.isdisjoint(wheels.needed("rl-launch", set()))

@@ -45,8 +45,13 @@ class RowImages:
                 marks = [self._add(source, row) for source in sources]
                 columns[name] = [*map(str, marks)] if isinstance(decoded(value), list) else str(marks[0])
                 unplaced = unplaced or marks
-            elif _has_image_blocks(value):
+            elif _image_blocks_in(value):
                 columns[name] = [self._with_blocks_as_text(turn, row) for turn in decoded(value)]
+        if not unplaced and any(map(_has_an_empty_image_block, row.columns.values())):
+            raise InputError(
+                f"{row.source}: a message has an image block, and the row has no image for it. Add a column image, or "
+                "name yours with +dataset.columns.images=NAME."
+            )
         return replace(row, columns=without_binary_images(columns)), unplaced
 
     def _with_blocks_as_text(self, turn: Any, row: Row) -> Any:
@@ -171,10 +176,15 @@ def _is_image_block(block: Any) -> bool:
     return isinstance(block, dict) and block.get("type") in _BLOCK_TYPES
 
 
-def _has_image_blocks(cell: Any) -> bool:
+def _image_blocks_in(cell: Any) -> list[dict[str, Any]]:
+    """The blocks of type image in a cell that holds messages."""
     turns = decoded(cell) if not isinstance(cell, str) or "image" in cell else None
     contents = (turn.get("content") for turn in turns if isinstance(turn, dict)) if isinstance(turns, list) else ()
-    return any(isinstance(content, list) and any(map(_is_image_block, content)) for content in contents)
+    return [block for content in contents if isinstance(content, list) for block in content if _is_image_block(block)]
+
+
+def _has_an_empty_image_block(cell: Any) -> bool:
+    return any(_source_of(block) is None for block in _image_blocks_in(cell))
 
 
 def _is_binary_image(cell: Any) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.bundles.archive import MANIFEST, Manifest, is_a_bundle, unpack
-from launcher.bundles.packing import SHAPE_OF_THE_JOB
+from launcher.bundles.contents import SHAPE_OF_THE_JOB
 from launcher.config.composition import Composer
 from launcher.config.from_run import Origin
 from launcher.config.overriding import read_overrides

@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from launcher.bundles.archive import is_a_bundle, write_archive
-from launcher.bundles.packing import Packer
+from launcher.bundles.contents import Packer
 from launcher.commands.selection import one_run, split_words
 from launcher.runs.attempt_history import code_changes, has_stretched_schedule
 from launcher.runs.follow_moved_run import followed

@@ -72,7 +72,7 @@ def _show_curves(found: list[Status], results: dict[Run, "RunResult"]) -> None:
     """Print small curves and the GPUs' use for a few of the runs: the running ones first, and then the newest."""
     started = [status for status in reversed(found) if status.run in results or status.state == "running"]
     for status in sorted(started, key=lambda status: status.state != "running")[:MAX_DRAWN]:
-        lines = []
+        lines: list[str] = []
         if result := results.get(status.run):
             from launcher.results.sparklines import curves_as_text
 

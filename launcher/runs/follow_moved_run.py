@@ -65,7 +65,7 @@ def with_databases_at(splits: Splits, paths: Mapping[str, str]) -> Splits:
     def write(writer: Writer, _: Findings) -> None:
         for split, examples in (*held_out, ("train", splits.train)):
             for example in examples:
-                if (path := example.columns.get("db_path")) in paths:
+                if (path := example.columns.get("db_path", "")) in paths:
                     example.columns["db_path"] = paths[path]
                 writer.add(split, example, next(parts) if split == "train" else "")
         writer.finish(splits.corpora)

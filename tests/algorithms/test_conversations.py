@@ -211,8 +211,10 @@ def test_what_a_template_has_no_place_for_is_said(plan):
         plan({"messages": chat("Q", "A"), "tools": TOOLS}, "algo=sft", template="phi3_5")
     with pytest.raises(InputError, match="leaves out a tool call"):
         plan({"messages": chat("Q", "A", tool_calls=calling({}))}, "algo=sft", template="phi3_5")
-    with pytest.raises(InputError, match=r"line 1: A message has a part of type image"):
+    with pytest.raises(InputError, match=r"line 1: a message has an image block, and the row has no image"):
         plan({"messages": chat([{"type": "image"}], "A")}, "algo=sft")
+    with pytest.raises(InputError, match=r"line 1: A message has a part of type audio"):
+        plan({"messages": chat([{"type": "audio"}], "A")}, "algo=sft")
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_a_class_with_step_may_keep_its_methods_from_the_model():
 
 def test_a_message_that_is_not_text_loses_the_episode():
     [one], _ = play(build(QWEN, **RECEPTIONIST), [["picture"]])
-    assert "not only text from step" in one.error
+    assert "neither text nor a PIL image" in one.error
 
 
 def test_each_turn_follows_the_prompt_that_a_rewriting_template_renders():

@@ -124,7 +124,7 @@ def test_a_limit_truncates_an_episode_after_a_turn_of_the_model(settings, length
     ("how", "turn", "error"),
     [
         ("fail at reset", "end", "raised KeyError: 'no level' (own_envs.py line"),
-        ("pair", "end", "must return None, text or messages from reset"),
+        ("pair", "end", "must return None, text, images or messages from reset"),
         ("long prompt", "end", "dataset.max_prompt_length"),
         ("", "spin", "took over env.timeout_seconds=1 (own_envs.py line"),
         ("", "exit", "raised SystemExit: 3"),

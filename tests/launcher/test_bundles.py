@@ -80,7 +80,7 @@ def test_what_is_private_or_large_stays_behind_and_is_asked_for(own, monkeypatch
     code.write_text(f"{code.read_text()}# see {own.folder}/notes, and ask for pw-0123456789abcdef\n")
     own.launch("train.max_steps=1", "name=mine")
     assert "private path" in launch("bundle", "mine", "-o", "run.tar.gz").err
-    monkeypatch.setattr("launcher.bundles.packing.LOCAL_MODEL_BYTES", 0)
+    monkeypatch.setattr("launcher.bundles.contents.LOCAL_MODEL_BYTES", 0)
     assert launch("bundle", "mine", "-o", "run.tar.gz", "--force").code == 0
     assert "model.path=PATH" in launch("--from", "run.tar.gz").err
     [plan] = launch("plan", "--json", "--from", "run.tar.gz", "model.path=alice/model").json

@@ -8,11 +8,16 @@ import pytest
 from algorithms.health.collapse import find_collapse
 from algorithms.runtime.collapse_watch import MIN_STEPS
 from launcher.results.history import read_history
-from tests.support import REPOSITORY, column, history, launch, outcome_of, rows
+from tests.support import column, history, launch, merged, outcome_of, rows
 
-COLLAPSING = [f"reward.function={REPOSITORY}/tests/scripted_reward.py:collapsing", "train.max_steps=32"]
-COLLAPSING += ["train.eval_steps=100%", "rollout.max_completion_length=3", "train.prompts_per_step=2"]
-ROLLING_BACK = [*COLLAPSING, "train.on_collapse=roll_back"]
+ROLLING_BACK = ["train.on_collapse=roll_back", "hardware.processes=2"]
+
+
+@pytest.fixture(scope="module")
+def inputs(inputs):
+    [reward] = [word.replace("share_of_a", "collapsing") for word in inputs if word.startswith("reward.")]
+    small = ["train.eval_steps=100%", "rollout.max_completion_length=3", "train.prompts_per_step=2"]
+    return merged(inputs, [reward, "train.max_steps=32", *small])
 
 
 def has_a_live_alarm(rewards):
@@ -21,7 +26,7 @@ def has_a_live_alarm(rewards):
 
 @pytest.mark.processes
 def test_by_default_it_goes_on_and_status_gives_a_branch_command_that_works_after_cleaning(project):
-    project.launch(*COLLAPSING, "name=trunk")
+    project.launch("name=trunk")
     run = project.run
     command = f"launch branch {run.name} --checkpoint 20 train.learning_rate=0.0015"
     assert command in launch("status").out
@@ -32,7 +37,7 @@ def test_by_default_it_goes_on_and_status_gives_a_branch_command_that_works_afte
 
 @pytest.mark.processes
 def test_stop_saves_the_hours_and_the_same_command_does_not_queue_again(project):
-    words = [*COLLAPSING, "train.on_collapse=stop"]
+    words = ["train.on_collapse=stop"]
     assert "--checkpoint 20" in project.launch(*words, code=1).err
     assert 23 < project.status()["step"] < 28
     assert "not resumed, because its reward has collapsed" in project.launch(*words, code=1).out
@@ -41,7 +46,7 @@ def test_stop_saves_the_hours_and_the_same_command_does_not_queue_again(project)
 
 @pytest.mark.processes
 def test_a_roll_back_halves_the_rate_takes_other_prompts_and_keeps_the_abandoned_steps(uninterrupted, tmp_path):
-    run = uninterrupted(*ROLLING_BACK, "hardware.processes=2")
+    run = uninterrupted(*ROLLING_BACK)
     assert column(run, "learning_rate") == [0.003] * 20 + [0.0015] * 12
     assert min(column(run, "reward")) >= 1
     abandoned = rows(run / "abandoned" / "1" / "completions.jsonl")
@@ -57,20 +62,19 @@ def test_a_roll_back_halves_the_rate_takes_other_prompts_and_keeps_the_abandoned
 
 @pytest.mark.processes
 def test_kills_before_during_and_after_a_roll_back_change_nothing(project, uninterrupted):
-    words = [*ROLLING_BACK, "hardware.processes=2"]
     often = ["train.save_steps=1", "train.save_total_limit=1"]
     for action, step in (("die", 23), ("die while rolling back", 23), ("die", 22)):
         project.script(action, step, rank=1)
-        project.launch(*words, *often, code=1)
-    project.launch(*words, *often)
-    assert outcome_of(project.run) == outcome_of(uninterrupted(*words))
+        project.launch(*ROLLING_BACK, *often, code=1)
+    project.launch(*ROLLING_BACK, *often)
+    assert outcome_of(project.run) == outcome_of(uninterrupted(*ROLLING_BACK))
     assert [path.name for path in (project.run / "abandoned").iterdir()] == ["1"]
 
 
 @pytest.mark.processes
 def test_it_rolls_back_a_bounded_number_of_times_and_then_stops(project, monkeypatch):
     monkeypatch.setenv("SAFE_RATE", "0")
-    result = project.launch(*ROLLING_BACK, "train.max_rollbacks=2", code=1)
+    result = project.launch(ROLLING_BACK[0], "train.max_rollbacks=2", code=1)
     assert "train.learning_rate=0.000375" in result.err
     assert project.status()["rollbacks"] == 2
 

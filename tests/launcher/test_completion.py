@@ -25,7 +25,7 @@ printf '%s\\n' "${COMPREPLY[@]}"
     [
         ("launch rep", ["report"]),
         ("launch -m train.learning", ["train.learning_rate="]),
-        ("launch plan model=smol", ["smol135m", "smol360m"]),
+        ("launch plan model=smol", ["smol135m", "smol360m", "smolvlm256m"]),
         ("launch search.sampler=q", ["qmc"]),
         ("launch --config-dir mine experiment=ow", ["own"]),
         ("launch dataset.path=mine/e", ["mine/experiment/"]),

@@ -67,7 +67,7 @@ def test_the_games_recipe_keeps_its_task_under_another_algorithm():
         ("+train.max_step=3", "Did you mean train.max_steps?"),
         ("modle=gpt2", "Did you mean model?"),
         ("model=qwen7", "Did you mean qwen7b?"),
-        ("experiment=zzz", "Choose from: dapo, distill, expert_cache"),
+        ("experiment=zzz", "Choose from: dapo, distill, dots"),
         ("train.optim=adamw", "Did you mean adamw_"),
         ("train.report_to=[wnadb]", "Did you mean wandb?"),
         ("stauts", "Did you mean status?"),

@@ -87,7 +87,7 @@ def test_a_models_own_code_and_tokenizer_are_settings(project, tiny_model):
     own = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"}}
     (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | own))
     (model / "tokenizer.json").unlink()
-    assert "Set model.tokenizer" in project.launch(f"model.path={model}", code=2).err
+    assert "Set model.tokenizer" in project.launch(f"model.path={model}", "model.trust_remote_code=true", code=2).err
     words = [f"model.path={model}", f"model.tokenizer={tiny_model}", "train.max_steps=1"]
     assert "model.trust_remote_code=true" in project.launch(*words, code=2).err
     assert "is completed" in project.launch(*words, "model.trust_remote_code=true").out

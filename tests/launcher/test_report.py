@@ -146,4 +146,4 @@ def test_a_prompts_images_stand_beside_its_completions(project, seeing_model, re
     groups = report(project.run).locator(".group")
     expect(groups).to_have_count(9)
     widths = groups.evaluate_all("all => all.map(one => [...one.querySelectorAll('img')].map(i => i.naturalWidth))")
-    assert sorted(widths) == [[]] * 3 + [[16]] * 3 + [[16, 24]] * 3
+    assert sorted(widths) == [[]] * 3 + [[16]] * 3 + [[16, 32]] * 3

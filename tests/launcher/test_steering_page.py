@@ -1,4 +1,4 @@
-"""docs/steering.md as it stands, on the tiny task in place of the demo. And the rest of the Python API and `--watch`."""
+"""docs/steering.md as it stands, on the tiny task in place of the demo. Also the Python API and `--watch`."""
 
 import asyncio
 import datetime
@@ -45,7 +45,7 @@ def test_in_a_notebooks_event_loop_each_plan_tries_the_reward_as_it_is_then(proj
 
     assert asyncio.run(cell("return [0.5] * len(completions)"))["max_steps"] == 6
     with pytest.raises(api.InputError, match="just edited"):
-        asyncio.run(cell("raise ValueError('just edited')"))
+        asyncio.run(cell("raise ValueError('just edited by hand')"))
 
 
 @pytest.mark.processes
