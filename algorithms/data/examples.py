@@ -57,7 +57,7 @@ class Example:
             if isinstance(value, list):
                 return [*map(opened, value)]
             match = MARK.fullmatch(value) if isinstance(value, str) else None
-            return store.open_lazily(Mark.matched(match).digest) if store and match else value
+            return store.open_for_copying(Mark.matched(match).digest) if store and match else value
 
         return self.columns | {name: opened(self.columns[name]) for name in self.image_columns}
 

@@ -14,7 +14,7 @@ from algorithms.data.conversation import SYSTEM_COLUMNS, Cells, Conversation, re
 from algorithms.data.examples import Example
 from algorithms.data.messages import Message, has_calls
 from algorithms.data.question_parts import CHOICE_COLUMNS, CONTEXT_COLUMNS, with_its_parts
-from algorithms.data.row_images import RowImages, place_images, without_binary_images
+from algorithms.data.row_images import RowImages, place_images, without_binary_images, without_places_for_images
 from algorithms.data.sources import Row, Source
 from algorithms.images.store import temporary_store
 from rewards.columns import Columns, first_of, normal
@@ -41,6 +41,12 @@ class Findings:
     too_long: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
 
+def hidden_columns(config: DatasetConfig) -> set[str]:
+    """The names, made normal, that dataset.columns maps to nothing. `images` stands for `image` too."""
+    hidden = {normal(name) for name, theirs in config.columns.items() if not theirs}
+    return hidden | {"image"} if "images" in hidden else hidden
+
+
 class Reader:
     """Turns the rows of one dataset into examples. Each subclass knows the columns of one kind of dataset."""
 
@@ -58,7 +64,7 @@ class Reader:
         # The columns that the prompt template inserts.
         self.inserted = set(map(normal, re.findall(r"\{([^{}:!]+)", config.prompt_template)))
         # The columns that dataset.columns maps to nothing. Only the rewards see them.
-        self.hidden = {normal(name) for name, theirs in config.columns.items() if not theirs}
+        self.hidden = hidden_columns(config)
         # The template inserts these columns itself, so they are not added to the prompt a second time.
         self.ignored = self.inserted & {"input", "history", "tools", "conversation", "conversations", *_BESIDE_A_PROMPT}
 
@@ -143,6 +149,8 @@ class Reader:
         hidden = {name: value for name, value in row.columns.items() if normal(name) in self.hidden}
         if hidden:
             row = replace(row, columns={name: value for name, value in row.columns.items() if name not in hidden})
+        if "images" in self.hidden:
+            row = replace(row, columns=without_places_for_images(row.columns))
         row, unplaced = self.images.stored(row)
         example = self.example(row)
         if hidden:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,8 @@ PLACE = "<image>"  # where an image goes, in EasyR1's and verl's layouts
 NO_IMAGE = f"the prompt has {PLACE}, and the row has no image (to name its column: +dataset.columns.images=NAME)"
 _BLOCK_TYPES = ("image", "image_url", "input_image")
 _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path")
-_LOOKS_LIKE_A_FILE = re.compile(
-    r"\A(data:image/|https?://|file://)|\.(png|jpe?g|webp|gif|bmp|tiff?|svg|avif|heic)\Z", re.I
-)
+NAMES_AN_IMAGE = re.compile(r"\Adata:image/|\.(png|jpe?g|webp|gif|bmp|tiff?|svg|avif|heic)\Z", re.IGNORECASE)
+_URL = re.compile("(https?|file)://", re.IGNORECASE)
 
 
 @dataclass
@@ -35,13 +34,16 @@ class RowImages:
 
     store: ImageStore
     on_file: Callable[[Path], None] = lambda _: None  # told of each image file that a row names
+    # By the folder and name of an image column: whether it has held an image, and its first cell that held other text.
+    _has_held_images: set[tuple[Path | None, str]] = field(default_factory=set)
+    _first_other_cell: dict[tuple[Path | None, str], str] = field(default_factory=dict)
 
     def stored(self, row: Row) -> tuple[Row, list[Mark]]:
         """The row with marks in place of its images, and the marks of those that have yet to go into its prompt."""
         columns = dict(row.columns)
         unplaced: list[Mark] = []
         for name, value in row.columns.items():
-            if normal(name) in IMAGE_COLUMNS and (sources := _sources_in(value, row.folder)):
+            if normal(name) in IMAGE_COLUMNS and (sources := self._sources_of_cell(row, name)):
                 marks = [self._add(source, row) for source in sources]
                 columns[name] = [*map(str, marks)] if isinstance(decoded(value), list) else str(marks[0])
                 unplaced = unplaced or marks
@@ -52,7 +54,24 @@ class RowImages:
                 f"{row.source}: a message has an image block, and the row has no image for it. Add a column image, or "
                 "name yours with +dataset.columns.images=NAME."
             )
+        is_blind = not (unplaced or any(map(_image_blocks_in, row.columns.values())))
+        for name, value in columns.items():
+            if is_blind and _is_binary_image(value):
+                raise InputError(f"{row.source}: {unseen_column(name)}")
         return replace(row, columns=without_binary_images(columns)), unplaced
+
+    def _sources_of_cell(self, row: Row, name: str) -> list[Any]:
+        """The images in a cell of an image column. Raises InputError if the column mixes images with other text."""
+        column = (row.folder, name)
+        sources = _sources_in(row.columns[name])
+        is_image = any(_is_an_image(source, row.folder) for source in sources)
+        if is_image:
+            self._has_held_images.add(column)
+        elif sources:  # as the name of a container image is
+            self._first_other_cell.setdefault(column, f"{row.source}: the image {sources[0]:.200}")
+        if column in self._has_held_images and (other := self._first_other_cell.get(column)):
+            raise InputError(f"{other} does not exist. Give its path, or leave the cell empty.")
+        return sources if is_image else []
 
     def _with_blocks_as_text(self, turn: Any, row: Row) -> Any:
         """A message whose image blocks have become marks, or `PLACE` where a block names no image of its own."""
@@ -87,6 +106,25 @@ class RowImages:
         return read_image_file(file)
 
 
+def unseen_column(name: str) -> str:
+    """The message for a column of images under a name that does not show them to the model."""
+    return (
+        f"the column {name} holds images, which the model would not see. Show them with +dataset.columns.images={name},"
+        f" or leave them out with +dataset.columns.{normal(name)}="
+    )
+
+
+def without_places_for_images(cell: Any) -> Any:
+    """A cell without its image blocks and each `PLACE`, for a run that trains on a dataset's text alone."""
+    if _image_blocks_in(cell):
+        cell = decoded(cell)
+    if isinstance(cell, dict):
+        return {key: without_places_for_images(value) for key, value in cell.items()}
+    if isinstance(cell, list):
+        return [without_places_for_images(item) for item in cell if not _is_image_block(item)]
+    return cell.replace(PLACE, "") if isinstance(cell, str) else cell
+
+
 def without_binary_images(columns: dict[str, Any]) -> dict[str, Any]:
     """The columns without those that still hold images' bytes, which no prompt shows and no stored text could hold."""
     return {name: value for name, value in columns.items() if not _is_binary_image(value)}
@@ -112,11 +150,10 @@ def place_images(example: Example, marks: list[Mark]) -> None:
     if places:
         turns = [_filled(turn, following) if _may_hold_images(turn) else turn for turn in turns]
     else:
+        shown = "".join(turn["content"] for turn in turns if _may_hold_images(turn))  # by a block, or by the template
+        absent = "".join(mark for mark in following if mark not in shown)
         first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
-        turns = [
-            turn | {"content": "".join(following) + (turn["content"] or "")} if turn is first else turn
-            for turn in turns
-        ]
+        turns = [turn | {"content": absent + (turn["content"] or "")} if turn is first else turn for turn in turns]
     if isinstance(example.prompt, str):
         example.prompt = turns[0]["content"]
         return
@@ -150,17 +187,16 @@ def _filled(turn: Message, marks: Iterator[str]) -> Message:
     return turn | {"content": re.sub(PLACE, lambda _: next(marks), turn["content"])}
 
 
-def _sources_in(cell: Any, folder: Path | None) -> list[Any]:
-    """The images in a cell of an image column. Empty if it holds other things, such as a container image's name."""
+def _sources_in(cell: Any) -> list[Any]:
+    """The bytes, PIL images and texts in a cell of an image column."""
     value = decoded(cell)
-    sources = [source for item in (value if isinstance(value, list) else [value]) if (source := _source_of(item))]
+    return [source for item in (value if isinstance(value, list) else [value]) if (source := _source_of(item))]
 
-    def is_an_image(source: Any) -> bool:
-        if not isinstance(source, str):
-            return True
-        return bool(_LOOKS_LIKE_A_FILE.search(source) or (folder and _is_file(folder / source)))
 
-    return sources if any(map(is_an_image, sources)) else []
+def _is_an_image(source: Any, folder: Path | None) -> bool:
+    if not isinstance(source, str):
+        return True
+    return bool(NAMES_AN_IMAGE.search(source) or _URL.match(source) or (folder and _is_file(folder / source)))
 
 
 def _source_of(item: Any) -> Any:

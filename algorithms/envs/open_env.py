@@ -15,6 +15,7 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
 from algorithms.data.messages import Message, as_messages
+from algorithms.images.store import with_data_urls
 from rewards.disk_cache import digest
 
 CONNECT_SECONDS = 30
@@ -82,6 +83,7 @@ class OpenEnvSession:
 
     def reset(self, **row: Any) -> str | list[Message]:
         """Start an episode with the row's columns and a seed, which is the same for a row's whole group."""
+        row = {name: with_data_urls(value) for name, value in row.items()}
         columns = {name: value for name, value in row.items() if name != "prompt"}
         seed = columns.get("seed", int(digest(row)[:7], 16))
         data = self._args | columns | {"seed": int(seed)}

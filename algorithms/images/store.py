@@ -1,6 +1,7 @@
-"""Keep each image once, as the file that it came in, under the digest of that file."""
+"""Keep each image once, under the digest of the file that it came in. It stays that file, unless it must be turned."""
 
 import atexit
+import base64
 import functools
 import hashlib
 import io
@@ -11,6 +12,7 @@ import uuid
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageOps
 
@@ -48,7 +50,7 @@ class ImageStore:
             _refuse_too_many_pixels(opened)
             if is_new or opened.format == "TIFF":  # PIL turns a TIFF upright as it decodes it
                 opened.load()
-            is_sideways = opened.getexif().get(_ORIENTATION) in _SIDEWAYS
+            orientation = opened.getexif().get(_ORIENTATION, 1)
         except BadImage:
             raise
         except Image.DecompressionBombError:
@@ -60,24 +62,30 @@ class ImageStore:
         if is_new:
             self.folder.mkdir(self.mode, exist_ok=True)
             with replacing(self.folder / digest, make_folder=False) as scratch:
-                scratch.write_bytes(data)
+                scratch.write_bytes(data if orientation == 1 else as_png(opened))
         width, height = opened.size
-        return Mark(height, width, digest) if is_sideways else Mark(width, height, digest)
+        return Mark(height, width, digest) if orientation in _SIDEWAYS else Mark(width, height, digest)
 
     def path_of(self, digest: str) -> Path | None:
         """The file of the image with this digest, or None if the store lacks it."""
         return next((folder / digest for folder in (self.folder, *self.read_only) if (folder / digest).exists()), None)
 
     def open_lazily(self, digest: str) -> Image.Image:
-        """An image as its file has it. Its pixels are decoded only if they are read."""
+        """An image, upright and in the colour mode of its file. Its pixels are decoded only if they are read."""
         file = self.path_of(digest)
         if file is None:
             raise RunError(f"The image {digest} is not among the run's stored images. Give its launch command again.")
         return _opened(file.read_bytes())
 
+    def open_for_copying(self, digest: str) -> Image.Image:
+        """A lazily opened image whose deep copies are lazy too. PIL would decode it for every completion."""
+        image = self.open_lazily(digest)
+        vars(image)["__deepcopy__"] = lambda _: self.open_lazily(digest)
+        return image
+
     def open(self, digest: str) -> Image.Image:
         """Decode an image as a viewer shows it: upright, in RGB, and on white where it is transparent."""
-        image = ImageOps.exif_transpose(self.open_lazily(digest))
+        image = self.open_lazily(digest)
         if image.mode.startswith("I;16"):  # PIL would clip its 16 bits to white
             image = image.convert("I").point(lambda value: value / 256)
         if image.has_transparency_data:
@@ -115,6 +123,15 @@ def as_png(image: Image.Image) -> bytes:
     is_savable = upright.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
     (upright if is_savable else upright.convert("RGB")).save(file, "PNG", compress_level=1)
     return file.getvalue()
+
+
+def with_data_urls(value: Any) -> Any:
+    """A value that JSON can hold: a PIL image, alone or in a list, becomes a data URL of a PNG file."""
+    if isinstance(value, list):
+        return [*map(with_data_urls, value)]
+    if isinstance(value, Image.Image):
+        return "data:image/png;base64," + base64.b64encode(as_png(value)).decode()
+    return value
 
 
 def _opened(data: bytes) -> Image.Image:

@@ -16,10 +16,11 @@ from transformers.pytorch_utils import Conv1D
 
 from algorithms.config.job import ModelFiles
 from algorithms.config.model import LoraConfig, ModelConfig
+from algorithms.images.prompt_format import image_format_of
 from algorithms.images.store import ImageStore, temporary_store
 from algorithms.models.adapter_files import with_adapters
 from algorithms.models.experts import bare_parameters
-from algorithms.models.vision.families import VISIONS, auto_class, load_image_format, tower_pattern
+from algorithms.models.vision.families import VISIONS, auto_class, load_image_format, save_the_processor, tower_pattern
 from rewards.atomic_files import read_json
 from rewards.errors import InputError
 
@@ -43,6 +44,13 @@ def load_tokenizer(folder: str, config: ModelConfig, images: ImageStore | None =
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
+
+
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Write a tokenizer from `load_tokenizer` into `folder`, with its image processor if it has one."""
+    tokenizer.save_pretrained(folder)
+    if image_format_of(tokenizer):
+        save_the_processor(Path(tokenizer.name_or_path), tokenizer, folder)
 
 
 def load_base_model(config: ModelConfig, files: ModelFiles, device: torch.device, *, to_shard: bool = False) -> Any:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from algorithms.models.loading import save_tokenizer
 from algorithms.reporting.logger import RunLogger
 from algorithms.reporting.timekeeper import Timekeeper
 from algorithms.rollout.reward_health import RewardHealth
@@ -81,7 +82,7 @@ class Checkpointer:
             if self.runtime.ranks.is_main:
                 self.state.trainer.save_to_json(str(folder / TRAINER_STATE))
                 for role, actor in self.runtime.actors.items():
-                    actor.tokenizer.save_pretrained(folder / (role or ""))
+                    save_tokenizer(actor.tokenizer, folder / (role or ""))
 
     def _is_in_an_outage(self) -> bool:
         """Whether so many of the latest step's rewards failed that a resumed run should take that step again."""

@@ -13,7 +13,7 @@ from torch import Tensor
 def upload(values: Tensor, device: torch.device) -> Tensor:
     """Queue the copy of a host tensor to `device`, and return the copy."""
     if device.type == "cuda":
-        values = values.pin_memory()
+        values = values.contiguous().pin_memory()  # which cannot write into an expanded tensor's layout
     return values.to(device, non_blocking=True)
 
 

@@ -1,6 +1,7 @@
 """Rows with images, in the layouts that datasets publish, through the plan."""
 
 import base64
+import copy
 import io
 import json
 import struct
@@ -59,6 +60,12 @@ def user(*content):
         ("rows.jsonl", {"prompt": user(TEXT, {"type": "image"}), "image": "img/a.png"}, f"See {WIDE}"),
         ("rows.jsonl", {"prompt": user(TEXT, {"type": "image", "image": "img/b.JPG"})}, f"See {SQUARE}"),
         ("rows.jsonl", {"messages": user(TEXT, {"type": "image_url", "image_url": {"url": DATA_URL}})}, f"See {WIDE}"),
+        (
+            "rows.jsonl",
+            {"messages": [{"role": "user", "content": "<image>\nWhy?"}], "images": ["img/a.png"]},
+            f"{WIDE}\nWhy?",
+        ),
+        ("rows.jsonl", {"prompt": user(TEXT, {"type": "image", "image": DATA_URL}), "image": DATA_URL}, f"See {WIDE}"),
         ("rows.parquet", {"problem": "Find x.<image>", "images": [STORED], "answer": "3"}, f"Find x.{WIDE}"),
         (
             "rows.parquet",
@@ -70,10 +77,24 @@ def user(*content):
             f"{WIDE}x?",
         ),
     ],
-    ids=["TRL", "TRL, several", "TRL, blocks", "a block's own", "OpenAI", "EasyR1", "verl"],
+    ids=["TRL", "TRL, several", "TRL, blocks", "a block's own", "OpenAI", "LLaVA", "named twice", "EasyR1", "verl"],
 )
 def test_an_image_goes_where_its_layout_says(words, name, row, expected):
     assert question_in(plan(*words([row], name))) == expected
+
+
+@pytest.mark.parametrize(("name", "image"), [("rows.parquet", STORED), ("rows.jsonl", "img/a.png")])
+def test_images_in_a_column_of_another_name_are_never_dropped_without_a_word(words, name, image):
+    same = words([{"prompt": "What?", "picture": image}], name)
+    assert "+dataset.columns.images=picture" in launch("plan", *same).err
+    assert question_in(plan(*same, "+dataset.columns.images=picture")) == f"{WIDE}What?"
+    assert question_in(plan(*same, "+dataset.columns.picture=")) == "What?"
+
+
+@pytest.mark.parametrize("prompt", ["See ", "See <image>", user(TEXT, {"type": "image"})])
+def test_a_run_may_train_on_the_text_alone(words, prompt):
+    same = words([{"prompt": prompt, "image": "img/a.png"}], "rows.jsonl", "+dataset.columns.images=")
+    assert question_in(plan(*same)).strip() == "See"
 
 
 def test_a_table_names_its_images_by_path(words):
@@ -104,10 +125,11 @@ def huge_png():
         (b"<svg/>", "img/c.png", "is no PNG"),
         (huge_png(), "img/c.png", "has 10000x10000 pixels"),
         (as_png(noise(0, 300, 1)), "img/c.png", "takes no shape beyond 200:1"),
+        (None, "scan_5", "the image scan_5 does not exist"),
         (None, "https://example.invalid/c.png", "is a URL, and none is fetched"),
         (None, ["img/a.png", "img/a.png"], "has 2 image(s), and its prompt has places for 1"),
     ],
-    ids=["missing", "cut short", "no image", "too large", "too thin", "URL", "too many"],
+    ids=["missing", "cut short", "no image", "too large", "too thin", "no suffix", "URL", "too many"],
 )
 def test_a_bad_image_is_refused_with_its_row(words, tmp_path, content, image, cause):
     if content:
@@ -125,6 +147,8 @@ def test_a_bad_image_is_refused_with_its_row(words, tmp_path, content, image, ca
         (["algo=trl_grpo"], "do not take images"),
         (["model.vision=trained", "hardware.zero_stage=3", "hardware.processes=2"], "a trained vision tower"),
         (["+model.image_processor_kwargs.max_pixel=9"], "max_pixels"),
+        (["+model.image_processor_kwargs.max_pixels=1M"], "The image processor cannot be used"),
+        (["+model.image_processor_kwargs.max_pixels=0"], "The image processor cannot be used"),
         (["model.path=TEXT"], "has an image, and model.vision is off"),
         (["model.path=TEXT", "model.vision=trained"], "needs a model that sees"),
         (["algo.beta=0.1", "algo.ref_model=TEXT"], "does not read images as"),
@@ -196,3 +220,10 @@ def test_the_model_sees_an_image_as_a_viewer_shows_it(tmp_path, image, colour):
     mark = store.add(image)
     opened = store.open(mark.digest)
     assert (opened.size, mark[:2], opened.getpixel((1, 1))) == ((2, 4), (2, 4), colour)
+
+
+def test_a_rewards_copy_of_a_photo_is_upright_and_not_yet_decoded(tmp_path):
+    store = ImageStore(tmp_path / "images")
+    given = copy.deepcopy(store.open_for_copying(store.add(sideways()).digest))
+    assert given.size == (2, 4)
+    assert given.tile  # what PIL has yet to decode

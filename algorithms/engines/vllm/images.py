@@ -1,6 +1,5 @@
 """Hand images to vLLM. It expands an image's placeholder itself, so it gets prompts as the template wrote them."""
 
-import base64
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from PIL import Image
 
 from algorithms.images.prompt_format import image_format_of
-from algorithms.images.store import as_png
+from algorithms.images.store import with_data_urls
 from algorithms.images.tokens import ImageSpan, image_spans, with_placeholders
 from algorithms.models.actor import Actor
 from rewards.errors import RunError
@@ -79,4 +78,4 @@ class VllmImages:
         return form.store.open(digest)
 
     def _data_url(self, digest: str) -> str:
-        return "data:image/png;base64," + base64.b64encode(as_png(self.opened(digest))).decode()
+        return str(with_data_urls(self.opened(digest)))

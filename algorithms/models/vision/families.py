@@ -18,7 +18,7 @@ from algorithms.models.vision.idefics import IdeficsFormat, IdeficsVision
 from algorithms.models.vision.qwen import DeepStackVision, QwenFormat, QwenVision
 from algorithms.models.vision.vision import Vision
 from rewards.atomic_files import read_json, write_json
-from rewards.errors import InputError, suggest
+from rewards.errors import InputError, describe, suggest
 
 NAMES = "SmolVLM, Idefics3, Qwen2.5-VL, Qwen3-VL, Qwen3.5 and Gemma 3"
 
@@ -68,19 +68,25 @@ def load_image_format(folder: str, config: ModelConfig, store: ImageStore) -> Im
     if kind is None:
         return None
     options = config.image_processor_kwargs
-    # Always PIL's resizing, so that a run does not depend on whether torchvision is installed.
-    processor = AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
+    unusable = "The image processor cannot be used. {} See model.image_processor_kwargs."
+    try:  # Always PIL's resizing, so that a run does not depend on whether torchvision is installed.
+        processor = AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
+        found = kind(processor, settings, store)
+        problem = found.problem()
+        if not problem:
+            found.expansion(64, 64)
+    except (TypeError, ValueError, ArithmeticError, LookupError) as error:
+        raise InputError(unusable.format(f"With {options} it raises {describe(error):.200}.")) from error
     known = processor.valid_kwargs.__annotations__
     for name in options.keys() - known:
         raise InputError(f"model.image_processor_kwargs.{name} is no option of this model. {suggest(name, known):.200}")
-    found = kind(processor, settings, store)
-    if problem := found.problem():
-        raise InputError(f"The image processor cannot be used. {problem} See model.image_processor_kwargs.")
+    if problem:
+        raise InputError(unusable.format(problem))
     return found
 
 
 def save_the_processor(source: Path, tokenizer: Any, folder: Path) -> None:
-    """Copy the processor's files in `source`, if any, beside an exported model, with the run's image settings."""
+    """Copy the processor's files in `source`, if any, beside a saved model, with the run's image settings."""
     for name in PROCESSOR_FILES:
         if settings := read_json(source / name):
             if image_format_of(tokenizer):

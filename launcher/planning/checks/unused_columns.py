@@ -9,6 +9,10 @@ from algorithms.data.conversation import CONVERSATION_COLUMNS, SYSTEM_COLUMNS
 from algorithms.data.encoding import decode
 from algorithms.data.examples import IMAGE_COLUMNS, Example
 from algorithms.data.messages import decoded
+from algorithms.data.reader import hidden_columns
+from algorithms.data.row_images import NAMES_AN_IMAGE, PLACE, unseen_column
+from algorithms.images.marks import MARK, marks_in_messages
+from algorithms.images.prompt_format import image_format_of
 from launcher.config.schema import RunConfig
 from rewards.columns import normal
 from rewards.errors import InputError
@@ -35,9 +39,11 @@ def refuse_unused_columns(config: RunConfig, examples: Sequence[Example], tokeni
     """
     sample = list(examples[:: len(examples) // LOOKED_AT + 1])
     advice = FOR_THE_PROMPT | (FOR_THE_TARGET if config.is_supervised else {})
-    ignored = {normal(name) for part in config.dataset.parts().values() for name, to in part.columns.items() if not to}
+    ignored = set[str]().union(*map(hidden_columns, config.dataset.parts().values()))
     if any(part.columns.get("prompt") for part in config.dataset.parts().values()):  # the user has chosen the prompt
         ignored |= {"instruction", "question", *CONVERSATION_COLUMNS}
+    if image_format_of(tokenizer):
+        _refuse_unseen_images(sample, ignored, rewards_source)
     unread: dict[str, str] = {}
     read: set[str] = set()
     for example in sample:
@@ -51,11 +57,27 @@ def refuse_unused_columns(config: RunConfig, examples: Sequence[Example], tokeni
                     read.add(name)
                 unread.setdefault(name, example.source)
     for name, source in unread.items():
-        if name not in read and not re.search(rf"""["'(,]\s*{re.escape(name)}\s*["',):=]""", rewards_source):
+        if name not in read and not _is_named_in(rewards_source, name):
             raise InputError(
                 f"The column {name} ({source}) reaches neither the prompt nor the target. To use it, "
                 f"{advice[normal(name)].format(name=name)}. If that is meant, add +dataset.columns.{normal(name)}="
             )
+
+
+def _refuse_unseen_images(sample: list[Example], ignored: set[str], rewards_source: str) -> None:
+    """Raise InputError for a column that names image files, where the model could see and is shown no image."""
+    if any(marks_in_messages(example.prompt) for example in sample):
+        return
+    for example in sample:
+        for name, value in example.columns.items():
+            is_for_rewards = normal(name) in ignored or _is_named_in(rewards_source, name)
+            if not is_for_rewards and any(NAMES_AN_IMAGE.search(text) and " " not in text for text in _texts(value)):
+                raise InputError(f"{example.source}: {unseen_column(name)}")
+
+
+def _is_named_in(source: str, column: str) -> bool:
+    """Whether Python code names a column, as a parameter or a key."""
+    return bool(re.search(rf"""["'(,]\s*{re.escape(column)}\s*["',):=]""", source))
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -70,5 +92,5 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _words(text: str) -> str:
-    """The words of a text joined by single spaces, so that texts compare without their punctuation and layout."""
-    return " ".join(re.findall(r"\w+", text))
+    """The words of a text joined by single spaces, so that texts compare without punctuation, layout and images."""
+    return " ".join(re.findall(r"\w+", MARK.sub(" ", text).replace(PLACE, " ")))

@@ -33,7 +33,7 @@ class Finder:
         """The config with each model that is named by a run's name or id prefix replaced by its saved folder.
 
         Every way to name a parent run thus gives the same child. A policy from a run also inherits that run's tokenizer
-        settings, chat template and stop tokens, where the config sets none.
+        and image settings, chat template and stop tokens, where the config sets none.
         """
         words = {one.key: one.path for one in auxiliary_models(config).values()} | {"model.path": config.model.path}
         if config.name in words.values():
@@ -47,7 +47,8 @@ class Finder:
         if saved := found["model.path"]:
             parent = Run(saved.run_folder)
             theirs = self.memo(parent.folder, parent.config).model
-            changes["model.tokenizer_kwargs"] = theirs.tokenizer_kwargs | config.model.tokenizer_kwargs
+            for options in ("tokenizer_kwargs", "image_processor_kwargs"):
+                changes[f"model.{options}"] = getattr(theirs, options) | getattr(config.model, options)
             if config.model.chat_template is None:
                 changes["model.chat_template"] = theirs.chat_template
                 changes["model.chat_template_kwargs"] = theirs.chat_template_kwargs | config.model.chat_template_kwargs
