@@ -30,6 +30,7 @@ class RunState:
     rewards: list[float] = field(default_factory=list)  # the mean of each of the latest steps, to notice a collapse
     collapse: CollapseRecord | None = None
     fallbacks: list[int] = field(default_factory=list)  # the steps that a roll-back may return to. 0 is the start
+    bests_at_fallbacks: dict[str, int | None] = field(default_factory=dict)  # the best step at each of those
     rollbacks: int = 0  # how often the run has rolled back
     rate_factor: float = 1.0  # by which those roll-backs have lowered the learning rate
 
@@ -78,7 +79,8 @@ class RunState:
         They are the best, the last whose evaluation was within its limits, and those to go back to after a collapse.
         """
         before_the_collapse = self.collapse.checkpoint if self.collapse else None
-        return self.trainer.best_global_step, self.healthy_step, before_the_collapse, *self.fallbacks
+        for_roll_backs = *self.fallbacks, *(self.bests_at_fallbacks.get(str(step)) for step in self.fallbacks)
+        return self.trainer.best_global_step, self.healthy_step, before_the_collapse, *for_roll_backs
 
     def evaluation(self, step: int) -> dict[str, float]:
         """The evaluation of step 0 or of the latest step, without the `eval_` prefix. Empty if that step has none."""

@@ -8,6 +8,7 @@ import numpy as np
 from algorithms.health.trends import BLOCKS, MIN_ENTRIES, STANDARD_ERRORS, Numbers, Trend, block_means, noise_of
 
 HEALTHY_SHARE = 0.8  # of the way from the collapsed level up to the best
+BEST_BLOCKS = 4  # the fewest over which the best level is taken, since one lucky step is no level
 
 
 class Collapse(NamedTuple):
@@ -22,16 +23,16 @@ class _Levels(NamedTuple):
 
     means: Numbers
     starts: Numbers  # the index of each stretch's first value
-    noise: float  # a difference between two of the means that could be chance
+    best: float  # the highest level that it kept for a while
+    noise: float  # a difference between that and one of the means that could be chance
 
 
 def find_collapse(values: Numbers) -> Collapse | None:
     """Return the collapse at the end of a reward's values, or None if they have none."""
     if len(values) < MIN_ENTRIES:
         return None
-    means, starts, noise = _levels(values)
+    means, starts, best, noise = _levels(values)
     first = float(means[0])
-    best = float(means.max())
     fall = Trend(best, float(means[-1]), noise)
     is_nearly_gone = fall.fell and values.min() >= 0 and fall.end < best / 4  # a reward need not have risen first
     if not (is_given_back(Trend(first, best, noise), fall) or is_nearly_gone):
@@ -49,14 +50,22 @@ def before_the_best(values: Numbers) -> int:
     """How many of a reward's values came before its best stretch."""
     if len(values) < MIN_ENTRIES:
         return 0
-    means, starts, _ = _levels(values)
-    return int(starts[means.argmax()])
+    levels = _levels(values)
+    return int(levels.starts[levels.means.argmax()])
 
 
 def _levels(values: Numbers) -> _Levels:
     blocks = block_means(values, BLOCKS)
     width = max(2, len(blocks) // 10)
-    means = np.convolve(blocks, np.ones(width) / width, "valid")
+    wide = max(width, min(BEST_BLOCKS, len(blocks) // 2))
+    best = float(_moving_means(blocks, wide).max())
+    spread = noise_of(blocks)
+    if values.min() >= 0 and values.any():  # a sparse reward's variance grows with its level
+        spread *= math.sqrt(max(1, best / values.mean()))
     # One more standard error than for a trend, since the best of many tenths is lucky too.
-    noise = (STANDARD_ERRORS + 1) * noise_of(blocks) * math.sqrt(2 / width)
-    return _Levels(means, np.linspace(0, len(values), len(blocks) + 1), max(noise, 1e-12))
+    noise = (STANDARD_ERRORS + 1) * spread * math.sqrt(1 / width + 1 / wide)
+    return _Levels(_moving_means(blocks, width), np.linspace(0, len(values), len(blocks) + 1), best, max(noise, 1e-12))
+
+
+def _moving_means(values: Numbers, width: int) -> Numbers:
+    return np.convolve(values, np.ones(width) / width, "valid")

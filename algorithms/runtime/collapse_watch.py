@@ -46,7 +46,8 @@ class CollapseWatch:
         if not job.recipe.train.rolls_back:
             state.fallbacks = []
         elif not state.fallbacks:  # the run is new, or has only now been set to roll back
-            state.fallbacks = sorted({job.branch_step, *self._saved_steps()})
+            milestones = [step for step in self._saved_steps() if step % job.milestone_steps == 0]
+            self._fall_back_on({job.branch_step, *milestones})
         self._write_record()
 
     def note_step(self, metrics: Metrics) -> None:
@@ -57,7 +58,7 @@ class CollapseWatch:
         state.rewards += [metrics["reward"]] if "reward" in metrics else state.rewards[-1:]
         if state.fallbacks and state.step % self.runtime.job.milestone_steps == 0:
             before_its_best = self._latest(state.fallbacks, before_the_best(np.array(state.rewards)))
-            state.fallbacks = sorted({state.fallbacks[0], before_its_best, state.fallbacks[-1], state.step})
+            self._fall_back_on({state.fallbacks[0], before_its_best, state.fallbacks[-1], state.step})
 
     def check(self) -> None:
         """Look for a collapse. Raises Collapsed if the run is to stop, and RolledBack if it is to go back."""
@@ -65,10 +66,10 @@ class CollapseWatch:
         train = job.recipe.train
         state = self.state
         goes_on = train.on_collapse == "continue"
-        if len(state.rewards) < MIN_STEPS or (goes_on and state.collapse):
+        if len(state.rewards) < MIN_STEPS or not (found := find_collapse(np.array(state.rewards))):
             return
-        if not (found := find_collapse(np.array(state.rewards))):
-            return
+        if goes_on and state.collapse and self._step_after(found.healthy) <= state.collapse.step:
+            return  # the reward has not been healthy since the collapse that is on record
         checkpoint = self._latest(state.fallbacks or [job.branch_step, *self._saved_steps()], found.healthy)
         record = CollapseRecord(state.step, str(found.fall), checkpoint, train.learning_rate * state.rate_factor)
         if train.rolls_back and state.rollbacks < train.max_rollbacks:
@@ -81,12 +82,23 @@ class CollapseWatch:
         self.runtime.control.ask_to_save()  # or a resumed run might prune the pinned checkpoint
         log.warning("At step %d, %s", state.step, news)
 
+    def _fall_back_on(self, steps: set[int]) -> None:
+        """Set the steps that a roll-back may return to, and keep the checkpoint that was the best at each of them."""
+        state = self.state
+        bests = state.bests_at_fallbacks | {str(state.step): state.trainer.best_global_step}
+        state.fallbacks = sorted(steps)
+        state.bests_at_fallbacks = {step: best for step, best in bests.items() if int(step) in steps}
+
+    def _step_after(self, rewards: int) -> int:
+        """The step by which so many of the watched rewards had come."""
+        return self.state.step - len(self.state.rewards) + rewards
+
     def _latest(self, steps: list[int], rewards_before: int) -> int:
         """The latest of the ascending `steps` by which at most so many of the watched rewards had come, or the first.
 
         The weights of a step sample the next step's reward.
         """
-        last = self.state.step - len(self.state.rewards) + rewards_before
+        last = self._step_after(rewards_before)
         return max([steps[0], *(step for step in steps if step <= last)])
 
     def _saved_steps(self) -> list[int]:
@@ -125,7 +137,7 @@ class CollapseWatch:
         state.rate_factor /= 2
         state.fallbacks = rollback.fallbacks
         state.collapse = None
-        if state.trainer.best_global_step not in self._saved_steps():  # an abandoned step had taken its place
+        if state.trainer.best_global_step not in self._saved_steps():  # it was pruned before roll_back was set
             state.trainer.best_global_step = state.trainer.best_metric = state.trainer.best_model_checkpoint = None
 
     def _write_record(self) -> None:

@@ -184,6 +184,7 @@ class Packer:
         change_paths(config, in_the_bundle, for_targets(in_the_bundle))
         config.runs_dir = str(HOME)
         settings = flatten(to_plain(replace(config, derived={})))
+        self.private = self.private.with_those_in(settings.values())
         for key in (key for key, value in settings.items() if self.private.occur_in(str(value))):
             self.manifest.left_out.append(key)
             self.contents.append(f"not the private path in {key}, nor what it leads to")

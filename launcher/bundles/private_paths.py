@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from launcher.bundles.archive import HOME
 from rewards.errors import InputError
 from rewards.secrets import redacted, secrets_in_environment
 
 LEFT_OUT = HOME / "left-out"  # stands in for a private folder
+NOBODYS = (str(HOME), "/bin", "/dev", "/etc", "/usr")
 TEXT_SUFFIXES = (".json", ".jsonl", ".yaml", ".py", ".sh", ".js", ".jinja")
 
 
@@ -16,10 +18,18 @@ class PrivatePaths:
     """Finds and hides the paths of the user's home folder, and of the folders that a run has worked in."""
 
     def __init__(self, folders: Iterable[Path]) -> None:
-        own = {str(folder) for folder in folders if len(folder.parts) > 2}  # /tmp says nothing about anyone
+        self.folders = list(folders)
+        own = {str(folder) for folder in self.folders if len(folder.parts) > 2}  # /tmp says nothing about anyone
         own |= {str(Path.home())} - {"/"}
         longest_first = "|".join(map(re.escape, sorted(own, key=len, reverse=True))) or "(?!)"
         self._pattern = re.compile(rf"(?<![\w.-])(?:{longest_first})(?![\w-])")
+
+    def with_those_in(self, values: Iterable[Any]) -> "PrivatePaths":
+        """These private paths, and each absolute path among settings' `values` that is not the system's own."""
+        texts = (item for value in values for item in (value if isinstance(value, list) else [value]))
+        paths = [Path(text) for text in texts if isinstance(text, str) and re.fullmatch(r"/[\w.-]+/\S+", text)]
+        own = [path for path in paths if not any(map(path.is_relative_to, NOBODYS))]
+        return PrivatePaths([*self.folders, *own])
 
     def occur_in(self, text: str) -> bool:
         return bool(self._pattern.search(text))

@@ -8,6 +8,7 @@ from launcher.bundles.archive import MANIFEST, Manifest, is_a_bundle, unpack
 from launcher.bundles.contents import SHAPE_OF_THE_JOB
 from launcher.config.composition import Composer
 from launcher.config.from_run import Origin
+from launcher.config.hardware import HardwareConfig
 from launcher.config.overriding import read_overrides
 from launcher.config.points import PointOrigin, key_of
 from launcher.runs import snapshot
@@ -33,6 +34,8 @@ class Repeat:
     @classmethod
     def of(cls, file: Path, store: Store) -> "Repeat":
         """Unpack a bundle under the store's shared folder unless it is there, and say that it holds code."""
+        if not file.is_file():
+            raise InputError(f"The bundle {file} does not exist. Check its path.")
         if not is_a_bundle(file):
             raise InputError(f"{file} is not a bundle. Give --from a run, or a file that launch bundle wrote.")
         folder = store.shared / "bundles" / file_digest(file)[:16]
@@ -64,11 +67,14 @@ class Repeat:
         record = self.run.record
         return Origin(PointOrigin(self.run.folder, keeps_examples=True), record.name, config, record.overrides)
 
-    def differences(self, identity: Identity) -> Iterator[str]:
+    def differences(self, identity: Identity, hardware: HardwareConfig) -> Iterator[str]:
         """Yield a warning for each way in which this machine may not give the packed run's result."""
         for role, theirs in self.run.record.inputs.items():
             if identity.inputs.get(role, theirs) != theirs:
                 yield f"The {role} here is not the one that the bundle's run had."
+        shape = {name: getattr(self.run.config().hardware, name) for name in SHAPE_OF_THE_JOB}
+        if changed := [f"hardware.{name}={one}" for name, one in shape.items() if getattr(hardware, name) != one]:
+            yield f"The bundle's run had {' '.join(changed)}. On another shape of job, its numbers may differ."
         if not (attempt := self.run.attempt):
             return
         ours = snapshot.library_versions()

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from algorithms.data.examples import Example
-from algorithms.system.run_folder import COMPLETIONS, EVAL_COMPLETIONS
+from algorithms.system.run_folder import COMPLETIONS, EVAL_COMPLETIONS, TRAINER_STATE
 from launcher.commands.selection import one_run, split_words
 from launcher.config.composition import Composer
 from launcher.config.from_run import Origin
@@ -24,6 +24,7 @@ from launcher.scoring.scorer import load_rubric, refuse_what_needs_the_policy, t
 from launcher.terminal import say, table, warn
 from launcher.workflow.origins import config_with_its_code
 from rewards.advice import swallowed_arguments
+from rewards.atomic_files import read_json
 from rewards.errors import InputError
 from rewards.means import summarize
 from rewards.rubric import Answer, Rubric, Score
@@ -78,6 +79,8 @@ def _score_a_run(run: Run, overrides: list[str], args: Namespace) -> int:
     rows, logged = logged_answers.sample_of_rows(
         run.folder / (EVAL_COMPLETIONS if is_held_out else COMPLETIONS), args.step
     )
+    if not rows and not any((run.folder / name).exists() for name in (COMPLETIONS, EVAL_COMPLETIONS)):
+        raise InputError(f"Run {run.id} has logged no completions. Write some with launch eval, and score that run.")
     if not rows:
         raise InputError(f"Run {run.id} has logged no such completion. Try another --step, or --held-out.")
     with contextlib.redirect_stdout(sys.stderr):
@@ -86,10 +89,12 @@ def _score_a_run(run: Run, overrides: list[str], args: Namespace) -> int:
         tokenizer = tokenizer_on_demand(config)
         answers = [logged_answers.answer_of(*pair, tokenizer) for pair in zip(rows, examples, strict=True)]
         rubric = load_rubric(config, examples, answers)
+        trainer: dict[str, Any] = {"max_steps": None} | (read_json(run.folder / TRAINER_STATE) or {})
         scores = []
         for indices in logged_answers.steps_of(rows):
             finished = rows[indices.start]["step"] - (0 if is_held_out else 1)
-            state = SimpleNamespace(global_step=finished, max_steps=run.attempt and run.attempt.sizes.max_steps)
+            so_far = [entry for entry in trainer.get("log_history", []) if entry["step"] <= finished]
+            state = SimpleNamespace(**trainer | {"global_step": finished, "log_history": so_far})
             scores += rubric.score(answers[indices.start : indices.stop], state)
         problem = _first_failure(rubric, examples, answers, scores, state)
     if args.json:

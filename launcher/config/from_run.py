@@ -45,7 +45,7 @@ class Origin:
                 {key_of(chosen[at]): chosen[at].partition("=")[2] for at in varying},
                 self.label,
                 files=composer.files_read(chosen),
-                origin=self.run,
+                origin=replace(self.run, has_own_rate="train.learning_rate" in map(key_of, chosen)),
             )
             for chosen in itertools.product(*axes)
         ]

@@ -26,6 +26,7 @@ class PointOrigin:
     folder: Path
     keeps_examples: bool = False  # whether it takes the run's stored examples even if the data's files are at hand
     checkpoint: Path | None = None  # the checkpoint that a branch goes on from
+    has_own_rate: bool = False  # whether the new run's overrides give train.learning_rate
 
 
 @dataclass

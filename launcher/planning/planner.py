@@ -54,7 +54,7 @@ from launcher.planning.inputs.auxiliary_models import (
     known_frozen,
 )
 from launcher.planning.inputs.sources import Finder
-from launcher.planning.inputs.stored_examples import can_take_examples, stored_examples
+from launcher.planning.inputs.stored_examples import can_take_examples, refuse_data_that_was_left_out, stored_examples
 from launcher.planning.memo import Memo
 from launcher.planning.plan import Notes, Plan, Sources
 from launcher.planning.preview import previews, previews_of
@@ -157,6 +157,7 @@ class Planner:
         """The examples of the run that a new one is based on, if the new one takes those and reads no data file."""
         run = self._origin(origin.folder)
         if not (sources.tokenizer and can_take_examples(origin, self._memo(run.folder, run.config), config)):
+            refuse_data_that_was_left_out(config)
             return None
         tokenizer = digests.of_folder(Path(sources.tokenizer.folder), digests.SMALL_FILES)
         if run.record.inputs.get(digests.TOKENIZER, tokenizer) != tokenizer:
@@ -301,8 +302,8 @@ class Planner:
             files = plan.model_files, plan.auxiliary_files
             inputs |= self._memo(("digests", files), lambda: digests.of_models(*files))
         inputs[digests.EXAMPLES] = plan.data.fingerprint if plan.data else digest(to_plain(config.dataset))
-        if plan.point.origin and plan.point.origin.checkpoint:
-            inputs[digests.CHECKPOINT] = branching.digest_of(plan.point.origin.checkpoint)
+        if (origin := plan.point.origin) and origin.checkpoint:
+            inputs[digests.CHECKPOINT] = branching.digest_of(origin.checkpoint, has_own_rate=origin.has_own_rate)
         user_code = digests.of_user_code(config, lambda file: digests.of_snapshot(plan.user_code[file]))
         plan.identity = Identity.of(config, inputs, user_code, digests.revisions_of(config), plan.point.swept)
         plan.run = catalogue.find(plan.identity)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from algorithms.health.trends import Trend, figure
 from launcher.results.finding import Finding
@@ -14,18 +14,20 @@ MATERIAL_FALL = 0.25  # of a metric's earlier level. A smaller fall may be a fai
 ONE_TEXT_SHARE = 0.9
 ONE_TEXT_PROMPTS = 5  # the fewest different prompts that one text must answer
 EXAMPLES = 2
-_OF_QUALITY = re.compile(r"(rewards/)?(\w*(accuracy|correct|rouge|_f1|exact_match)\w*|pass@\d+)(/mean)?")
+_OF_QUALITY = re.compile(
+    r"(\w+/)?((\w+_)?(accuracy|correct|correctness|rouge[12L]?|f1|exact_match)(_\w+)?|pass@\d+)(/mean)?"
+)
 
 
-def find_hack(history: History, watched: Collection[str], latest: Callable[[], Sequence[Row]]) -> Finding | None:
+def find_hack(history: History, weights: Mapping[str, float], latest: Callable[[], Sequence[Row]]) -> Finding | None:
     """Return a finding if the run's reward looks hacked, and otherwise None.
 
-    `watched` are the names of the reward's components of weight 0. `latest` reads the last logged completions.
+    `weights` are those of the reward's components, by name. `latest` reads the last logged completions.
     """
     reward = trend(history, "reward")
     if not (reward and reward.rose) or collapse(history, "reward"):
         return None
-    falls = dict(_falls(history, watched))
+    falls = dict(_falls(history, weights))
     rows = [row for row in latest() if row["step"] > 0.75 * history.step and row.get("reward") is not None]
     signs = [f"{name} fell {fall}" for name, fall in [*falls.items()][:3]]
     if share := _share_of_one_text(rows, history):
@@ -41,14 +43,16 @@ def find_hack(history: History, watched: Collection[str], latest: Callable[[], S
     )
 
 
-def _falls(history: History, watched: Collection[str]) -> Iterator[tuple[str, Trend]]:
+def _falls(history: History, weights: Mapping[str, float]) -> Iterator[tuple[str, Trend]]:
     """Yield each measure of quality that has fallen by much, from its start or from its best, with that fall."""
-    parts = {f"rewards/{name}/mean" for name in watched}
+    parts = {f"rewards/{name}/mean" for name, weight in weights.items() if not weight}
+    penalties = {f"rewards/{name}/mean" for name, weight in weights.items() if weight < 0}
     for name in sorted(history.series, key=lambda name: name.startswith("eval_")):
         bare = name.removeprefix("eval_")
         in_its_set = bare if name == bare or bare.startswith("rewards/") else bare.split("/", 1)[-1]
         is_held_out_reward = name != bare and in_its_set == "reward"
-        if not (is_held_out_reward or parts & {bare, in_its_set} or _OF_QUALITY.fullmatch(in_its_set)):
+        is_of_quality = is_held_out_reward or parts & {bare, in_its_set} or _OF_QUALITY.fullmatch(in_its_set)
+        if not is_of_quality or penalties & {bare, in_its_set}:
             continue
         if name == bare:
             fall = collapse(history, name) or trend(history, name)

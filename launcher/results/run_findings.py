@@ -20,14 +20,14 @@ from launcher.runs.run import Run
 def findings_of_a_log(history: History) -> list[Finding]:
     """Diagnose another trainer's run, of which only the metrics are known."""
     with np.errstate(all="ignore"):
-        return _with_hack(diagnose(history), find_hack(history, (), list))
+        return _with_hack(diagnose(history), find_hack(history, {}, list))
 
 
 def findings_of_a_run(history: History, run: Run, config: RunConfig) -> list[Finding]:
     """Diagnose one of our runs. If its reward or data changed on the way, only the steps since then are judged."""
     events = list(_rollbacks(run))
-    if run.record.branch.has_new_task:
-        history = history.after(run.record.branch.step)
+    if task_step := run.record.branch.task_step:
+        history = history.after(task_step)
     if changes := code_changes(run):
         step = changes[-1].after_step
         history = history.after(step)
@@ -37,9 +37,9 @@ def findings_of_a_run(history: History, run: Run, config: RunConfig) -> list[Fin
         advice = "Only the later steps are diagnosed. For a result to publish, launch a new run."
         events.append(Finding(f"code changed at step {step}", evidence, advice))
     is_fixed = config.rollout.min_completion_length == config.rollout.max_completion_length
-    watched = [name for name, part in config.all_rewards.all_components().items() if not part.weight]
+    weights = {name: part.weight for name, part in config.all_rewards.all_components().items()}
     with np.errstate(all="ignore"):
-        hack = find_hack(history, watched, lambda: last_rows(run.folder / COMPLETIONS))
+        hack = find_hack(history, weights, lambda: last_rows(run.folder / COMPLETIONS))
     findings = _with_hack(diagnose(history, fixed_length=is_fixed), hack)
     return events + _with_the_way_back(findings, run)
 

@@ -30,15 +30,21 @@ class BranchPoint:
     has_new_evaluation: bool = False
     has_new_algorithm: bool = False
     has_new_rate: bool = False
+    parents_task_step: int = 0  # at which the parent's own data or reward last changed
 
     @property
     def step(self) -> int:
         return step_of(self.checkpoint)
 
     @property
+    def has_new_task(self) -> bool:
+        return self.has_new_data or self.has_new_reward
+
+    @property
     def branch(self) -> Branch:
         """What the new run's record says of its origin."""
-        return Branch(self.checkpoint.parent.name, self.step, self.has_new_data or self.has_new_reward)
+        task_step = self.step if self.has_new_task else min(self.parents_task_step, self.step)
+        return Branch(self.checkpoint.parent.name, self.step, task_step)
 
     def copy_into(self, scratch: Path, folder: Path) -> None:
         """Fill the `scratch` folder of the new run, which will be renamed to `folder`. The parent is only read.
@@ -68,21 +74,28 @@ class BranchPoint:
         tally |= {"collapse": None}
         if self.has_new_data and tally.get("stream"):
             tally["stream"] |= {"position": 0, "settled": []}
-        if self.branch.has_new_task:
+        if self.has_new_task:
             tally |= {"rewards": [], "error_rates": []}
-        if self.branch.has_new_task or self.has_new_evaluation:
+        if self.has_new_task or self.has_new_evaluation:
             tally["healthy_step"] = trainer["best_global_step"] = None
         if self.has_new_algorithm or self.has_new_reward:
             tally["algorithm"] = None
         if self.has_new_rate:
             tally["rate_factor"] = 1.0
-        tally["fallbacks"] = []  # a branch never rolls back to before its start
+        tally |= {"fallbacks": [], "bests_at_fallbacks": {}}  # a branch never rolls back to before its start
 
 
-def digest_of(checkpoint: Path) -> str:
-    """A digest of a checkpoint's content, from the checksums in its manifest."""
+def rate_factor_of(checkpoint: Path) -> float:
+    """The factor by which roll-backs had lowered the learning rate when a checkpoint was saved."""
+    return float((read_json(checkpoint / LOGGER_STATE) or {}).get("rate_factor", 1))
+
+
+def digest_of(checkpoint: Path, *, has_own_rate: bool) -> str:
+    """A digest of what a branch takes from a checkpoint. With a rate of its own, it does not take a lowered one."""
     if not (manifest := read_json(checkpoint / MANIFEST)):
         raise InputError(f"{checkpoint} is damaged, since its {MANIFEST} cannot be read. Choose another.")
+    if has_own_rate and rate_factor_of(checkpoint) != 1:
+        return digest([manifest["crc32"], "without its roll-backs' factor"])[:16]
     return digest(manifest["crc32"])[:16]
 
 

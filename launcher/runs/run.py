@@ -82,7 +82,7 @@ class Branch:
 
     parent: str = ""  # the other run's id
     step: int = 0
-    has_new_task: bool = False  # its data, environment or reward differ, so the parent's metrics do not compare
+    task_step: int = 0  # at which its data, environment or reward last changed. Earlier metrics do not compare
 
 
 @dataclass

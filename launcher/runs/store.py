@@ -109,9 +109,9 @@ class Store:
         if not found:
             runs = self.runs()
             hint = suggest(word, self.known_words()) if 0 < len(runs) < 6 else "See launch status."
-            raise InputError(
-                f"There is no run or sweep {word} in {self.folder}. {hint if runs else 'Set runs_dir=DIR.'}"
-            )
+            if not runs:
+                hint = "Set runs_dir=DIR, or name the run by its folder."
+            raise InputError(f"There is no run or sweep {word} in {self.folder}. {hint}")
         return found
 
     def matching(self, word: str) -> list[Run]:

@@ -38,7 +38,7 @@ def plan_order(order: Order) -> Planned:
 
         space = Space(composer, order.overrides)
         points = list(space.corners())
-    elif order.origin and order.checkpoint is None and Path(order.origin).expanduser().is_file():
+    elif order.origin and order.checkpoint is None and _names_a_file(order.origin):
         repeat = Repeat.of(Path(order.origin).expanduser(), Store(order.runs_dir))
         points = _points(composer, order, repeat.origin(composer, order.overrides))
     else:
@@ -51,7 +51,7 @@ def plan_order(order: Order) -> Planned:
     planner = Planner()
     plans = planner.plan_each(points)
     if repeat and plans[0].identity:
-        plans[0].notes.warnings += repeat.differences(plans[0].identity)
+        plans[0].notes.warnings += repeat.differences(plans[0].identity, plans[0].config.hardware)
     if space is None:
         return Planned(order, planner, plans)
     from launcher.search.planning import plan_search
@@ -65,3 +65,8 @@ def _points(composer: Composer, order: Order, origin: Origin | None) -> list[Poi
     if order.points:
         return expand_points(Path(order.points).expanduser(), order.overrides, expanded)
     return expanded(order.overrides)
+
+
+def _names_a_file(word: str) -> bool:
+    """Whether the word after --from is meant as a bundle, and not as a run."""
+    return Path(word).expanduser().is_file() or word.endswith((".tar.gz", ".tgz"))

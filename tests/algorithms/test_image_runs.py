@@ -179,6 +179,9 @@ def test_a_run_is_exported_with_its_processor_and_chats_about_an_image(pictures,
     project.launch(*SHORT, "model.lora.r=2", "+model.image_processor_kwargs.do_image_splitting=false", "name=eyes")
     answered = next(row for row in rows(project.run / "eval_completions.jsonl")[::-1] if marks_in(str(row["prompt"])))
     number = answered["prompt"][0]["content"][-2]
+    child = project.launch("plan", "--json", "model.path=eyes").json[0]
+    assert child["config"]["model"]["image_processor_kwargs"] == {"do_image_splitting": False}
+    assert not transformers.AutoProcessor.from_pretrained(project.run / "final").image_processor.do_image_splitting
     files = sorted(project.folder.glob(f"picture {number}-*"))
     for folder, flags in (("adapters", []), ("merged", ["--merge"])):
         assert launch("export", "eyes", "-o", folder, *flags).code == 0

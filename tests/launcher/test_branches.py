@@ -118,6 +118,15 @@ def test_with_other_data_and_reward_it_forgets_the_best_and_holds_out_nothing_th
     assert json.loads((twig / "trainer_state.json").read_text())["best_global_step"] == 6
     held_out = {row["prompt"][0]["content"] for row in rows(twig / "eval_completions.jsonl") if row["step"] == 6}
     assert held_out and not held_out & trained
+    assert launch("branch", "twig", "--checkpoint", 6, "train.max_steps=7", "name=leaf").code == 0
+    assert Store("runs").find("leaf")[0].record.branch.task_step == 4
+
+
+@pytest.mark.parametrize("change", ["eval.limit=1", "train.eval_steps=0"])
+def test_with_another_evaluation_it_goes_on_with_its_parents_prompts(trunk, change):
+    parent = trunk()
+    branch(change, "name=twig")
+    assert column(folder_of("twig"), "reward") == column(parent, "reward")
 
 
 @pytest.mark.parametrize(

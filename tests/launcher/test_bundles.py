@@ -75,16 +75,23 @@ def test_images_travel_with_it(own, seeing_model, tmp_path_factory, monkeypatch)
     assert outcome_of(own.run) == expected
 
 
-def test_what_is_private_or_large_stays_behind_and_is_asked_for(own, monkeypatch):
+def test_what_is_private_or_large_stays_behind_and_is_asked_for(own, monkeypatch, reward_file):
     code = own.folder / "alice" / "main.py"
     code.write_text(f"{code.read_text()}# see {own.folder}/notes, and ask for pw-0123456789abcdef\n")
-    own.launch("train.max_steps=1", "name=mine")
+    table = "+reward.components.length.args.table=/scratch/alice/gold.csv"
+    second = f"+reward.components.length._target_={reward_file('return [0] * len(completions)').partition('=')[2]}"
+    own.launch("train.max_steps=1", "name=mine", second, table)
     assert "private path" in launch("bundle", "mine", "-o", "run.tar.gz").err
     monkeypatch.setattr("launcher.bundles.contents.LOCAL_MODEL_BYTES", 0)
     assert launch("bundle", "mine", "-o", "run.tar.gz", "--force").code == 0
     assert "model.path=PATH" in launch("--from", "run.tar.gz").err
-    [plan] = launch("plan", "--json", "--from", "run.tar.gz", "model.path=alice/model").json
+    repeat = ["plan", "--from", "run.tar.gz", "model.path=alice/model"]
+    assert "args.table=PATH" in launch(*repeat).err
+    repeat.append(table.replace("alice", "bob"))
+    assert "as dataset.path=FILE" in launch(*repeat, "dataset.limit=3").err
+    [plan] = launch(*repeat, "--json", "hardware.processes=2").json
     assert not plan["blockers"]
+    assert any("had hardware.processes=1" in warning for warning in plan["warnings"])
     assert "is no bundle" in launch("bundle", "mine", "-o", code, "--force").err
     monkeypatch.setenv("MY_TOKEN", "pw-0123456789abcdef")
     assert "tokens or keys" in launch("bundle", "mine", "-o", "other.tar.gz", "--force").err

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from algorithms.health.collapse import find_collapse
+from algorithms.run_state import RunState
 from algorithms.runtime.collapse_watch import MIN_STEPS
 from launcher.results.history import read_history
 from tests.support import column, history, launch, merged, outcome_of, rows
@@ -85,6 +86,42 @@ def test_noise_raises_no_live_alarm_and_a_collapse_is_seen_soon():
     for completions in (8, 64):
         assert not any(has_a_live_alarm(draw.binomial(completions, rising) / completions) for draw in draws)
     assert all(find_collapse(draw.binomial(64, [*rising, *[0.02] * 12]) / 64) for draw in draws)
+
+
+@pytest.mark.parametrize(("mean", "prompts"), [(0.05, 8), (0.1, 4), (0.3, 4)])
+def test_a_sparse_reward_on_prompts_of_unequal_difficulty_raises_no_live_alarm(mean, prompts):
+    for draw in map(np.random.default_rng, range(10)):
+        assert not has_a_live_alarm(draw.binomial(8, draw.beta(mean, 1 - mean, (200, prompts))).mean(1) / 8)
+
+
+@pytest.mark.processes
+def test_a_second_collapse_pins_a_later_checkpoint(project, reward_file):
+    twice = reward_file(
+        "step = trainer_state.global_step\n"
+        "    return [(not (12 <= step < 16 or step >= 45)) + random.random() / 100 for _ in completions]"
+    )
+    project.launch(twice, "train.max_steps=52")
+    assert "--checkpoint 40" in launch("status").out
+
+
+@pytest.mark.processes
+def test_a_branch_of_a_run_that_rolled_back_takes_the_rate_that_is_typed(uninterrupted):
+    run = uninterrupted(*ROLLING_BACK)
+
+    def branch(*words):
+        return launch("branch", run, "--checkpoint", 30, "--plan", "--json", *words).json[0]
+
+    typed = branch("train.learning_rate=0.003")
+    assert typed["branch"]["changes"] == ["train.learning_rate: 0.0015, after roll-backs -> 0.003"]
+    assert typed["id"] != branch()["id"]
+
+
+@pytest.mark.processes
+def test_a_roll_back_keeps_the_checkpoint_that_was_best_where_it_returns(uninterrupted):
+    saved = RunState.read(uninterrupted(*ROLLING_BACK) / "checkpoint-30", 32)
+    assert set(map(int, saved.bests_at_fallbacks)) == set(saved.fallbacks)
+    saved.bests_at_fallbacks["20"] = 11
+    assert 11 in saved.steps_to_keep
 
 
 def test_published_logs_raise_no_alarm(shared_data):

@@ -61,7 +61,11 @@ def test_a_measure_of_quality_that_falls_is_a_hack(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "columns", [{"accuracy": (0.6, 0.52)}, {"rewards/length/mean": (0.6, 0.1)}, {"eval_reward/ci_low": (0.6, 0.1)}]
+    "columns",
+    [
+        {"accuracy": (0.6, 0.52)},
+        *({name: (0.6, 0.1)} for name in ("rewards/length/mean", "eval_reward/ci_low", "rewards/incorrect/mean")),
+    ],
 )
 def test_a_small_fall_or_one_of_something_else_is_none(tmp_path, columns):
     assert labels_of(tmp_path, **columns) == ["reward rose"]

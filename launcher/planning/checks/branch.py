@@ -1,20 +1,23 @@
 """Check that a new run can go on from another run's checkpoint, and find what it changes."""
 
 import fnmatch
+import itertools
 from pathlib import Path
 
 from algorithms.config.optimizers import OPTIMIZERS
+from algorithms.data.stored import Splits
 from algorithms.system.run_folder import step_of
 from launcher.config.schema import RunConfig
 from launcher.planning.plan import Plan
 from launcher.runs import digests
-from launcher.runs.branching import BranchPoint
+from launcher.runs.branching import BranchPoint, rate_factor_of
 from launcher.runs.matching import StoredRun
 from launcher.runs.run import Run
 from rewards.errors import InputError
 
 OF_THE_WEIGHTS = ("model.lora.r", "model.lora.target_modules", "model.lora.use_dora", "model.vision", "train.optim")
 """The settings that decide which weights and optimiser state a checkpoint holds."""
+RATE = "train.learning_rate"
 KEPT_BY_TRL = (
     *("train.adam_*", "train.weight_decay", "train.max_grad_norm", "train.prompts_per_step"),
     *("algo.num_generations", "algo.num_iterations"),
@@ -44,6 +47,10 @@ def branch_point_of(plan: Plan, parent: Run, checkpoint: Path) -> BranchPoint:
         if attempt.revisions != identity.revisions:
             changes["reward.revisions"] = "a built-in reward: corrected since"
 
+    if (factor := rate_factor_of(checkpoint)) != 1 and plan.point.origin and plan.point.origin.has_own_rate:
+        lowered = theirs.train.learning_rate * factor
+        changes[RATE] = f"{RATE}: {lowered:g}, after roll-backs -> {plan.config.train.learning_rate:g}"
+
     def has(*patterns: str) -> list[str]:
         return [key for pattern in patterns for key in fnmatch.filter(changes, pattern)]
 
@@ -59,14 +66,28 @@ def branch_point_of(plan: Plan, parent: Run, checkpoint: Path) -> BranchPoint:
             f"The branch would end at step {plan.max_steps}, and it starts at {step}. Steps count from the parent's "
             f"first, so set train.max_steps above {step}."
         )
+    for key in has("model.lora.alpha", "model.lora.use_rslora"):
+        plan.notes.warnings.append(f"{key} rescales the trained adapters, so the branch starts from another policy.")
+    has_new_examples = digests.EXAMPLES in inputs
     return BranchPoint(
         checkpoint,
         tuple(changes.values()),
-        has_new_data=digests.EXAMPLES in inputs,
+        has_new_data=has_new_examples and not _trains_on_the_same_rows(plan, parent),
         has_new_reward=bool(has("reward.*", "env.*", "classifier", "judge", "reconstructor")),
-        has_new_evaluation=bool(has("eval.*")),
+        has_new_evaluation=has_new_examples or bool(has("eval.*")),
         has_new_algorithm=bool(has("algo._target_", "algo.args", "algo.beta")),
-        has_new_rate=bool(has("train.learning_rate")),
+        has_new_rate=bool(has(RATE)),
+        parents_task_step=record.branch.task_step,
+    )
+
+
+def _trains_on_the_same_rows(plan: Plan, parent: Run) -> bool:
+    """Whether a planned run has its parent's training examples, in their order, whatever the two hold out."""
+    file = parent.shared / parent.record.examples
+    if not (plan.data and file.exists()):
+        return False
+    return all(
+        ours == theirs for ours, theirs in itertools.zip_longest(plan.data.splits.train, Splits.read(file).train)
     )
 
 

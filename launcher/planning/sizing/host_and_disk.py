@@ -89,8 +89,8 @@ class HostAndDisk:
         """
         config = self.footprint.config
         kept = config.train.newest_checkpoints
-        if config.train.rolls_back:  # the checkpoints that it may go back to
-            kept += 3
+        if config.train.rolls_back:  # the checkpoints that it may go back to, and the best at two of them
+            kept += 5 if config.train.evaluates else 3
         if config.train.evaluates:  # the best checkpoint
             kept += 1
         if config.eval.limits:  # the last checkpoint that was within the limits
