@@ -83,12 +83,12 @@ def write_openings() -> None:
     OPENINGS.write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
 
 
-def train_seeds(settings: list[str]) -> list[Path]:
+def train_seeds(settings: list[str], runs_dir: Path = RUNS) -> list[Path]:
     """The folders of three runs with these overrides, of which later ones win. Finished runs are not trained again."""
     given = {word.partition("=")[0]: word for word in ["seed=1,2,3", "train.eval_steps=100%", *settings]}
-    words = ["-m", "hardware=local", f"runs_dir={RUNS}", *given.values()]
+    words = ["-m", "hardware=local", f"runs_dir={runs_dir}", *given.values()]
     subprocess.run([*LAUNCH, *words], stdout=sys.stderr, check=True)
-    return [RUNS / plan["id"] for plan in json.loads(subprocess.check_output([*LAUNCH, "plan", "--json", *words]))]
+    return [runs_dir / plan["id"] for plan in json.loads(subprocess.check_output([*LAUNCH, "plan", "--json", *words]))]
 
 
 def history(run: Path) -> list[dict[str, float]]:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from algorithms.health.trends import BLOCKS, MIN_ENTRIES, STANDARD_ERRORS, Numbers, Trend, block_means, noise_of
+from algorithms.health.trends import BLOCKS, MIN_ENTRIES, STANDARD_ERRORS, Numbers, Trend, block_means
 
 HEALTHY_SHARE = 0.8  # of the way from the collapsed level up to the best
+FEW_VALUES = 6  # a spread from few values may be too small by chance. This widens it about as Student's t does
 BEST_BLOCKS = 4  # the fewest over which the best level is taken, since one lucky step is no level
 
 
@@ -59,7 +60,9 @@ def _levels(values: Numbers) -> _Levels:
     width = max(2, len(blocks) // 10)
     wide = max(width, min(BEST_BLOCKS, len(blocks) // 2))
     best = float(_moving_means(blocks, wide).max())
-    spread = noise_of(blocks)
+    changes = np.sort(np.diff(blocks))[1:]  # without the steepest fall, which may be the collapse itself
+    spread = math.hypot(*changes) / math.sqrt(2 * len(changes))
+    spread *= 1 + FEW_VALUES / len(values)
     if values.min() >= 0 and values.any():  # a sparse reward's variance grows with its level
         spread *= math.sqrt(max(1, best / values.mean()))
     # One more standard error than for a trend, since the best of many tenths is lucky too.
