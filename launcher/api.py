@@ -97,10 +97,10 @@ def plan(
 
     `origin` is a run or a bundle to take the settings from, and with a `checkpoint` the new run branches from that run.
     """
-    from launcher.planning.explanation import as_json
+    from launcher.planning.explanation import all_as_json
 
-    [only] = _planned(overrides, origin, checkpoint, config_dir, multirun=False).plans
-    found: dict[str, Any] = json.loads(json.dumps(as_json(only)))
+    plans = _planned(overrides, origin, checkpoint, config_dir, multirun=False).plans
+    found: dict[str, Any] = json.loads(json.dumps(all_as_json(plans)[0]))
     return found
 
 

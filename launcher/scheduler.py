@@ -167,10 +167,21 @@ def gpus(partition: str | None) -> list[tuple[str, int]]:
     found = []
     for line in call("sinfo", "--noheader", "--format=%P|%G").split():
         name, _, resources = line.partition("|")
-        is_chosen = name.rstrip("*") in partition.split(",") if partition else name.endswith("*")
-        if is_chosen:
+        if _is_among(name, partition):
             found += [(kind, int(count)) for kind, count in re.findall(r"\bgpu:(?:([^:,(]+):)?(\d+)", resources)]
     return found
+
+
+@functools.cache
+def node_sizes(partition: str | None) -> list[tuple[int, int]]:
+    """The CPUs and the MB of memory of each kind of node in these comma-separated partitions, or in the default one."""
+    rows = (line.split("|") for line in call("sinfo", "--noheader", "--exact", "--format=%P|%c|%m").split())
+    return [(int(cpus), int(memory)) for name, cpus, memory in rows if _is_among(name, partition)]
+
+
+def _is_among(listed: str, partition: str | None) -> bool:
+    """Whether a partition as sinfo lists it is one of these, or without any, the default."""
+    return listed.rstrip("*") in partition.split(",") if partition else listed.endswith("*")
 
 
 @functools.cache

@@ -24,6 +24,7 @@ class Role(enum.Enum):
     EXTENDABLE = "it is part of the identity, yet `launch resume` may change it"
     LABEL = "it names or files the run, and has no bearing on the result"
     ON_REQUEST = "a section of `reward` that is used only if a reward or an environment declares it"
+    TUNING = "it changes a run's result, but not its data, memory or time, so a sweep over it is planned once"
 
 
 FILE = Role.FILE
@@ -34,6 +35,7 @@ RESUMABLE = Role.RESUMABLE
 EXTENDABLE = Role.EXTENDABLE
 LABEL = Role.LABEL
 ON_REQUEST = Role.ON_REQUEST
+TUNING = Role.TUNING
 
 
 @dataclass(frozen=True)

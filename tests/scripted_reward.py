@@ -27,8 +27,10 @@ def share_of_letters(completions, trainer_state, **_):
 def act(step):
     if step in RAISING:  # also when it is asked again, a prompt at a time
         raise ValueError("the scripted grader error")
-    script = Path(f"at-step-{step}-rank-{os.environ['RANK']}.json")
-    if not script.exists():
+    name = f"at-step-{step}-rank-{os.environ['RANK']}"
+    run_id = os.environ.get("RL_LAUNCH_RUN", "").rpartition("-")[2]
+    script = next(filter(Path.exists, [Path(f"{name}.json"), Path(f"{name}-of-{run_id}.json")]), None)
+    if not script:
         return
     action = json.loads(script.read_text())
     script.unlink()

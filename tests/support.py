@@ -99,7 +99,13 @@ def launch(*words):
     """In this process, which spares importing torch again. The ranks are real processes all the same."""
     from launcher import cli, scheduler
 
-    for question in (scheduler.ping, scheduler.partitions, scheduler.max_array_size, scheduler.is_all_on_this_machine):
+    for question in (
+        scheduler.ping,
+        scheduler.partitions,
+        scheduler.node_sizes,
+        scheduler.max_array_size,
+        scheduler.is_all_on_this_machine,
+    ):
         question.cache_clear()
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as ending:
@@ -126,7 +132,10 @@ class Project:
 
     def start(self, *words):
         """The same in a process of its own."""
-        command = [*LAUNCH, *merged(self.inputs, words)]
+        return self.start_command(*merged(self.inputs, words))
+
+    def start_command(self, *words):
+        command = [*LAUNCH, *words]
         self.processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
         return self.processes[-1]
 
@@ -137,9 +146,10 @@ class Project:
             process.wait()
             process.stdout.close()
 
-    def script(self, action, step, rank=0):
-        """Have the reward do this once `step` steps are finished. See scripted_reward.py."""
-        (self.folder / f"at-step-{step}-rank-{rank}.json").write_text(json.dumps(action))
+    def script(self, action, step, rank=0, run_id=None):
+        """Have the reward do this once `step` steps are finished, in any run or that one. See scripted_reward.py."""
+        of_the_run = f"-of-{run_id}" if run_id else ""
+        (self.folder / f"at-step-{step}-rank-{rank}{of_the_run}.json").write_text(json.dumps(action))
 
     def wait_until_paused(self):
         """The id of the process that is paused."""
@@ -151,6 +161,13 @@ class Project:
 
     def statuses(self):
         return launch("status", "--json").json
+
+    def ids(self, *words):
+        """The ids that the runs of a sweep with these overrides will have."""
+        return [one["id"] for one in self.launch("plan", "--json", *words).json]
+
+    def states(self):
+        return {status["id"]: status["state"] for status in self.statuses()}
 
     def status(self):
         [only] = self.statuses()

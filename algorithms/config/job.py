@@ -26,6 +26,7 @@ from rewards.setting_marks import (
     LABEL,
     RESUMABLE,
     SELECTS_CONTENT,
+    TUNING,
     UsedIf,
 )
 
@@ -34,7 +35,7 @@ from rewards.setting_marks import (
 class Recipe:
     """All settings that say what to train and how. The launcher adds those that say where the job runs."""
 
-    seed: Annotated[int, Ge(0), Lt(2**32)] = 42
+    seed: Annotated[int, Ge(0), Lt(2**32), TUNING] = 42
     """Seeds the order of prompts, sampling, and the adapters' first values."""
     model: ModelConfig = field(default_factory=ModelConfig)
     dataset: Annotated[DatasetConfig, SELECTS_CONTENT] = field(default_factory=DatasetConfig)

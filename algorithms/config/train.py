@@ -14,6 +14,7 @@ from algorithms.config.usage import (
 from rewards.setting_marks import (
     EXTENDABLE,
     RESUMABLE,
+    TUNING,
     Derived,
     UsedIf,
 )
@@ -41,7 +42,7 @@ class TrainConfig:
     """Passes over the training prompts."""
     max_steps: Annotated[int | None, Ge(1), EXTENDABLE] = None
     """Train for this many steps. null: for num_train_epochs."""
-    learning_rate: Annotated[float, Ge(0), Derived(OF_THE_LEARNING_RATE)] = 1e-6
+    learning_rate: Annotated[float, Ge(0), Derived(OF_THE_LEARNING_RATE), TUNING] = 1e-6
     """The learning rate at the peak of its schedule. Derived from the algorithm, LoRA or not, and the model's size."""
     lr_scheduler_type: Annotated[str, Schedule] = "constant_with_warmup"
     """The learning rate's schedule, by its name in transformers. It advances once per step."""
@@ -57,9 +58,9 @@ class TrainConfig:
     """The second decay rate of Adam and Lion."""
     adam_epsilon: Annotated[float, Gt(0), UsedIf(lambda run: "eps" in OPTIMIZERS[run.train.optim].takes)] = 1e-8
     """The small constant that is added to Adam's denominator."""
-    weight_decay: Annotated[float, Ge(0)] = 0.0
+    weight_decay: Annotated[float, Ge(0), TUNING] = 0.0
     """Weight decay. It applies to matrices, not to biases and norms."""
-    max_grad_norm: Annotated[float, Ge(0)] = 1.0
+    max_grad_norm: Annotated[float, Ge(0), TUNING] = 1.0
     """Gradients are clipped to this norm. 0: never."""
     max_steps_without_signal: Annotated[int | None, Ge(1), RESUMABLE] = 20
     """A run saves and fails if its rewards have never differed after this many steps. null: it goes on."""

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from launcher.bundles.archive import HOME
+from launcher.runs import LEFT_OUT_OF_A_BUNDLE
 from rewards.errors import InputError
 from rewards.secrets import redacted, secrets_in_environment
 
-LEFT_OUT = HOME / "left-out"  # stands in for a private folder
+LEFT_OUT = HOME / LEFT_OUT_OF_A_BUNDLE  # stands in for a private folder
 NOBODYS = (str(HOME), "/bin", "/dev", "/etc", "/usr")
 TEXT_SUFFIXES = (".json", ".jsonl", ".yaml", ".py", ".sh", ".js", ".jinja")
 

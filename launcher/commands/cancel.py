@@ -5,10 +5,12 @@ import time
 from argparse import Namespace
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 from algorithms.system.run_folder import saved_step
 from launcher import scheduler
 from launcher.commands.selection import required_runs, split_words
+from launcher.runs.pack_folder import PackFolder
 from launcher.runs.run import Run
 from launcher.runs.search_record import Search, searches_in
 from launcher.runs.status import ELSEWHERE, statuses
@@ -67,19 +69,22 @@ def _cancel_search(search: Search) -> None:
 def _cancel(runs: list[Run]) -> list[Run]:
     """Cancel the runs, and return those that have yet to save.
 
-    Each run's record is marked as cancelled, which stops local ranks. SLURM jobs are stopped with `scancel`, and the
-    mark keeps them from requeueing.
+    Each run's record is marked as cancelled, which its ranks heed. A SLURM job that has no other run left is stopped
+    with `scancel`, and the mark keeps it from requeueing.
     """
     found = statuses(runs)
+    folders = {run.folder for run in runs}
     by_cluster: dict[str | None, list[str]] = defaultdict(list)
     try:
         for status in found:
+            if _leaves_others_in_its_pack(status.run, folders):
+                continue
             if status.busy and status.job:  # the job was found by name, since SLURM may have reused its id
                 by_cluster[status.job.cluster].append(status.job.job_id)
             elif status.busy and status.job_id and ELSEWHERE not in (status.detail or ""):
                 raise scheduler.SchedulerError("SLURM does not answer")
         for cluster, job_ids in by_cluster.items():
-            scheduler.call("scancel", *job_ids, cluster=cluster)
+            scheduler.call("scancel", *dict.fromkeys(job_ids), cluster=cluster)
     except scheduler.SchedulerError as error:
         raise RunError(f"Could not cancel: {error}. Try again on a login node.") from error
     for status in found:
@@ -88,5 +93,13 @@ def _cancel(runs: list[Run]) -> list[Run]:
         if not status.busy:
             say(f"Run {status.run.id}: {status.state}, so there is nothing to cancel")
         elif status.state == "queued":
+            if status.run.attempt and status.run.attempt.ticket:
+                (status.run.shared / status.run.attempt.ticket).unlink(missing_ok=True)
             say(f"Run {status.run.id}: cancelled")
     return [status.run for status in found if status.busy and status.state != "queued"]
+
+
+def _leaves_others_in_its_pack(run: Run, cancelled: set[Path]) -> bool:
+    """Whether the run shares a job with runs that go on. `cancelled` are the folders of those that do not."""
+    pack = PackFolder.of(run)
+    return bool(pack and any(ticket.run_folder not in cancelled for ticket in pack.tickets()))

@@ -82,11 +82,12 @@ def main(args: Namespace) -> int:
         validate(point.config)
     from launcher.execution.dispatch import Dispatcher
     from launcher.planning.explanation import explain
+    from launcher.planning.packs.choice import with_packs
     from launcher.planning.planner import Planner
 
     with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
         planner = Planner()
-        plans = planner.plan_each(points)
+        plans = with_packs(planner.plan_each(points))
         say(explain(plans) + "\n")
         sweep = None
         if is_many:

@@ -29,7 +29,7 @@ def show(planned: Planned, *, as_json: bool = False, with_rehearsal: bool = Fals
             plan.rehearsal = rehearse(plan)
             plan.notes.warnings += filter(None, [plan.rehearsal.warning])
     if as_json:
-        print(json.dumps([explanation.as_json(plan) for plan in plans], indent=2, allow_nan=False))
+        print(json.dumps(explanation.all_as_json(plans), indent=2, allow_nan=False))
     else:
         say(explanation.explain(plans, planned.search.lines() if planned.search else ()))
     return 0

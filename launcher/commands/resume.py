@@ -35,6 +35,7 @@ def main(args: Namespace) -> int:
     _refuse_fixed_keys([override.key_or_group for override in composer.parse(overrides)])
     source = read_overrides(composer, overrides)
     from launcher.execution.dispatch import Dispatcher
+    from launcher.planning.packs.choice import with_packs
     from launcher.planning.planner import Planner
 
     store = Store(runs[0].folder.parent)
@@ -50,7 +51,7 @@ def main(args: Namespace) -> int:
         for warning in dict.fromkeys(warning for plan in plans for warning in plan.notes.warnings):
             say(f"Warning: {warning}")
         dispatcher = Dispatcher(store, planner, new_code=args.new_code)
-        found, local = dispatcher.start(plans)
+        found, local = dispatcher.start(with_packs(plans))
         started += found
         ran_here += local
         if dispatcher.was_signalled:

@@ -31,6 +31,8 @@ class HardwareConfig:
     """GPUs per node, a rank each. null: all visible here; on SLURM 1, or with hardware=auto the fewest that fit."""
     processes: Annotated[int | None, Ge(1)] = None
     """Ranks per node when training on CPUs. null: 1."""
+    runs_per_job: Annotated[int | str, Automatic()] = "auto"
+    """How many of a sweep's runs divide this hardware at once. auto: the cheapest, on whole nodes or this machine."""
     gpu_memory_gb: Annotated[float | None, Gt(0)] = None
     """Memory of one GPU, from which batch sizes are derived. null: measured here, unknown on SLURM."""
     gpu_model: str | None = None
@@ -70,7 +72,7 @@ class HardwareConfig:
     max_idle_requeues: Annotated[int, Ge(0)] = 3
     """SLURM: give up after this many time limits in a row that saved no new step."""
     max_parallel: Annotated[int, Ge(1)] = 64
-    """SLURM: how many points of a job array run at once."""
+    """SLURM: how many of a sweep's runs go at once, in all its jobs."""
     setup: list[str] = field(default_factory=list)
     """SLURM: shell lines to run first in the job, such as module load."""
     sbatch: dict[str, Any] = field(default_factory=dict)

@@ -11,9 +11,11 @@ from hydra.core.override_parser.types import Glob, Override
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from launcher.config.bounds import parse
 from launcher.config.composition import Composer
 from launcher.config.precedence import prefer_typed_options
-from launcher.config.schema import GROUPS, RunConfig
+from launcher.config.schema import GROUPS, RunConfig, with_values
+from launcher.config.settings import tuning_hints
 from rewards.errors import InputError
 
 MAX_POINTS = 10_000
@@ -84,30 +86,51 @@ def expand(composer: Composer, lines: Sequence[str], *, multirun: bool, searchin
     # Composing takes a tenth of a second. Setting a plain value in a config that exists takes far less.
     plain = {index: _plain_values(composer, axes[index], keys) for index in varying}
     settable = {index: values for index, values in plain.items() if values is not None}
-    composed: dict[tuple[str, ...], tuple[DictConfig, dict[str, list[str]]]] = {}
+    composed: dict[tuple[str, ...], tuple[DictConfig, dict[str, str], dict[str, list[str]]]] = {}
     points = []
+    finished_alike: dict[tuple[str, ...], RunConfig] = {}  # by all the lines but those that only tune
+    tuning = [index for index in settable if keys[index] in tuning_hints()]
     files_read = functools.cache(composer.files_read)
     preset_path = functools.cache(composer.path_of_model)
     for combination in itertools.product(*axes):
         shape = tuple(line for index, line in enumerate(combination) if index not in settable)
         if shape not in composed:
             config = composer.compose(combination)
-            composed[shape] = config, prefer_typed_options(composer, config, combination)
-        config, overridden = composed[shape]
+            options = {group: str(config.hydra.runtime.choices.get(group)) for group in GROUPS}
+            composed[shape] = config, options, prefer_typed_options(composer, config, combination)
+        config, options, overridden = composed[shape]
         for index, values in settable.items():
             try:
                 OmegaConf.update(config, keys[index], values[combination[index]], merge=True)
             except OmegaConfBaseException as error:
                 raise InputError(composer.explain(error)) from error
-        options = {group: str(config.hydra.runtime.choices.get(group)) for group in GROUPS}
         swept = {keys[index]: combination[index].partition("=")[2] for index in varying}
-        finished = composer.finish(config)
+        others = tuple(line for index, line in enumerate(combination) if index not in tuning)
+        if others in finished_alike:
+            finished = _tuned(finished_alike[others], config, [keys[index] for index in tuning])
+        else:
+            finished = composer.finish(config)
+            if tuning and not _has_references(config):
+                finished_alike[others] = finished
         model = options["model"]
         if finished.model.path != preset_path(model):
             model = PurePath(finished.model.path).name
         label = f"{options['algo']}-{model}-{options['dataset']}"
         points.append(Point(finished, list(combination), swept, label, options, overridden, files_read(shape)))
     return points
+
+
+def _tuned(finished: RunConfig, composed: DictConfig, keys: list[str]) -> RunConfig:
+    """Return a finished config with the values that `composed` has for these TUNING settings, which are checked."""
+    values = {key: OmegaConf.select(composed, key) for key in keys}
+    if problems := [problem for key in keys for problem in parse(key, tuning_hints()[key], values[key])[1]]:
+        raise InputError("\n".join(problems))
+    return with_values(finished, values)
+
+
+def _has_references(composed: DictConfig) -> bool:
+    """Whether any setting refers to another, as with ${seed}."""
+    return "${" in str(OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]))
 
 
 def choices_of(composer: Composer, override: Override, multirun: bool) -> list[str]:

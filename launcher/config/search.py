@@ -21,7 +21,7 @@ class SearchConfig:
     seed: Annotated[int, Ge(0)] = 0
     """The seed of the search's sampler."""
     parallel: Annotated[int, Ge(1)] = 4
-    """SLURM: trials that are queued or running at once. With fewer, each learns from more results."""
+    """The most trials that are queued or running at once. With fewer, each learns from more results."""
     reduction_factor: Annotated[int, Ge(1)] = 3
     """One trial in this many goes on at each rung, and the next rung is this many times as far. 1: stop none."""
     min_steps: Every = "10%"

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from launcher.config.bounds import choices_of
 from launcher.config.schema import RunConfig, bare, hints
-from rewards.setting_marks import LABEL, RESUMABLE, Role
+from rewards.setting_marks import LABEL, RESUMABLE, TUNING, Role
 
 Mark = typing.TypeVar("Mark")
 
@@ -112,6 +112,12 @@ def keys_marked(role: Role, section: Any = RunConfig, prefix: str = "") -> Itera
             yield prefix + name
         elif dataclasses.is_dataclass(inner := bare(hints(section)[name])):
             yield from keys_marked(role, inner, f"{prefix}{name}.")
+
+
+@functools.cache
+def tuning_hints() -> dict[str, Any]:
+    """The type annotation of each setting that is marked TUNING, by its key."""
+    return {one.key: one.hint for one in settings_of(RunConfig()) if TUNING in one.marks}
 
 
 @functools.cache

@@ -20,6 +20,7 @@ _SBATCH_OPTIONS_WE_SET = (
     # Each rank must see all its node's GPUs.
     *("gpus", "gpus-per-node", "gpus-per-task", "ntasks-per-gpu", "gpu-bind", "tres-bind"),
 )
+MAX_RUNS_PER_JOB = 256
 MAX_SAMPLES = 10_000
 METRIC_SECTIONS = ("reward", "rewards", "completions", "examples", "env", "tools", "accuracy", "loss", "perplexity")
 MAX_COMPLETIONS_PER_STEP = 1_000_000
@@ -202,6 +203,11 @@ def _hardware_problems(config: RunConfig) -> Iterator[str]:
             f"hardware.time={hardware.time} is not a time limit. Write 12h or 90m, or SLURM's syntax in quotes: "
             '"12:00:00". A bare number is refused, because YAML reads 12:00:00 without quotes as 43200.'
         )
+    runs = hardware.runs_per_job
+    if runs != "auto" and not (isinstance(runs, int) and 1 <= runs <= MAX_RUNS_PER_JOB):
+        yield f"hardware.runs_per_job={runs} must be auto, or a number from 1 to {MAX_RUNS_PER_JOB}."
+    elif runs not in ("auto", 1) and hardware.nodes > 1:
+        yield "Runs share a job only on one node. Set hardware.nodes=1, or leave hardware.runs_per_job out."
     if not parse_duration(hardware.stall_timeout):
         yield f"hardware.stall_timeout={hardware.stall_timeout} is not a duration. Write 30m or 2h."
     if hardware.processes and hardware.gpus_per_node:

@@ -46,6 +46,11 @@ def give_forks_a_fresh_start(handled: Collection[signal.Signals]) -> None:
     )
 
 
+def naming_the_lock(descriptor: int) -> dict[str, str]:
+    """The environment variable by which a child process knows which inherited descriptor is the run's lock."""
+    return {LOCK: f"{descriptor}:{os.fstat(descriptor).st_ino}"}
+
+
 def hand_the_lock_on(environment: Mapping[str, str]) -> None:
     """Keep the run's lock open for the program that replaces this rank, which starts with this `environment`."""
     for descriptor in _lock_named_in(dict(environment)):

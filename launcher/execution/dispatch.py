@@ -1,9 +1,7 @@
 """Decide whether each planned run is new, resumed or skipped, and start the runs that need it."""
 
-import contextlib
 import shlex
 import time
-import uuid
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,20 +11,21 @@ from typing import NamedTuple
 from algorithms.config.optimizers import OPTIMIZERS
 from algorithms.system.rollbacks import rollbacks_of
 from algorithms.system.run_folder import MANIFEST, CollapseRecord, checkpoints_in, loss_of_finished_work, saved_step
-from launcher.execution import local, pilot, slurm
+from launcher.execution import pilot, slurm
 from launcher.execution.dependencies import after_parents, settle_parents
 from launcher.execution.freezing import Freezer
+from launcher.execution.local import ThisMachine
+from launcher.execution.packs.grouping import Allocation, Member, allocations_for
 from launcher.execution.summary import evaluations_of
 from launcher.planning.inputs import hub
 from launcher.planning.plan import Plan
 from launcher.planning.planner import Planner
-from launcher.planning.slurm.request import Request
-from launcher.runs import locks, migrations, snapshot
+from launcher.runs import migrations, snapshot
 from launcher.runs.attempt_history import code_changes
 from launcher.runs.follow_moved_run import followed
 from launcher.runs.matching import Catalogue
 from launcher.runs.run import Attempt, Run
-from launcher.runs.status import Status, lock_file, statuses
+from launcher.runs.status import Status, statuses
 from launcher.runs.store import Store
 from launcher.terminal import say
 from rewards.atomic_files import read_json
@@ -41,8 +40,11 @@ class Entry(NamedTuple):
 
     run: Run
     verdict: str  # the decision, as printed for the user
-    attempt: Attempt | None = None  # set if the run is to start
-    request: Request | None = None  # set if the run is to start on SLURM
+    member: Member | None = None  # set if the run is to start
+
+    @property
+    def attempt(self) -> Attempt | None:
+        return self.member.attempt if self.member else None
 
 
 class TrialLink(NamedTuple):
@@ -64,31 +66,28 @@ class Dispatcher:
     pilot: bool = False  # take only the first few steps
     sweep: str | None = None
     trial: TrialLink | None = None  # set if the single plan is a search's trial
+    machine: ThisMachine | None = None  # if given, local runs are only handed to it
     was_signalled: bool = False  # whether this process received a signal while local runs went on
 
     def start(self, plans: Sequence[Plan]) -> tuple[list[Run], list[Run]]:
         """Start the plans' runs that have work left, and return all the runs and those that ran on this machine.
 
-        Local runs execute in turn before this returns. SLURM jobs are only submitted.
+        Local runs have ended by then, unless there is a `machine`. SLURM jobs are only submitted.
         """
         fetch_weights(plans)
         awaited = settle_parents([plan for plan in plans if not plan.notes.blockers])
-        alive = lock_file(self.store.shared, uuid.uuid4().hex)  # held for as long as local runs go on
-        with contextlib.ExitStack() as stack:
+        with ThisMachine(self.store.shared) as own:
+            machine = self.machine or own
             with self.store.lock():
                 entries = self._prepare(plans, awaited)
-                here = [(entry.run, entry.attempt) for entry in entries if entry.attempt and not entry.request]
-                if here:
-                    descriptor = stack.enter_context(locks.holding(alive))
-                    stack.callback(alive.unlink, missing_ok=True)
-                for run, attempt in here:
-                    attempt.token = alive.name
-                    run.record_attempt(attempt)
-                _submit(entries)
+                members = [entry.member for entry in entries if entry.member]
+                allocations = allocations_for(members, self.store)
+                machine.take([one for one in allocations if not one.request])
+                _submit(allocations)
             self._report(entries)
-            if here:
-                self.was_signalled = local.run_in_turn(here, descriptor)
-        return [entry.run for entry in entries], [run for run, _ in here]
+            own.work()
+            self.was_signalled = bool(own.signals)
+        return [entry.run for entry in entries], [one.run for one in members if not one.request]
 
     def _prepare(self, plans: Sequence[Plan], awaited: dict[str, Status]) -> list[Entry]:
         """Create or update each plan's run folder, and return whether and how each run is to start.
@@ -124,7 +123,9 @@ class Dispatcher:
                 attempt.pause_at = pilot.pause_step(run, todo) if self.pilot else None
                 if self.trial:
                     attempt.search, attempt.trial = self.trial.search, self.trial.number
-                entries.append(Entry(run, verdict, attempt, after_parents(todo, attempt, awaited)))
+                hours = todo.forecast.hours(todo.forecast.steps_done) if todo.pack else 0.0
+                member = Member(run, attempt, after_parents(todo, attempt, awaited), todo.pack, hours or 0.0)
+                entries.append(Entry(run, verdict, member))
             else:
                 entries.append(Entry(run, verdict))
         if self.sweep:
@@ -195,8 +196,9 @@ class Dispatcher:
 
     def _report(self, entries: list[Entry]) -> None:
         """Print what was done with each run, and which code the resumed runs use."""
-        for run, verdict, attempt, request in entries[:MAX_LINES]:
-            if attempt:
+        for run, verdict, member in entries[:MAX_LINES]:
+            if member:
+                _, attempt, request, *_ = member
                 if attempt.pause_at:
                     limit = f" within {request.minutes} minutes" if request else ""
                     verdict += f", a pilot up to step {attempt.pause_at}{limit}"
@@ -210,9 +212,9 @@ class Dispatcher:
             started = sum(entry.attempt is not None for entry in entries)
             hint = shlex.join(["launch", "status", self.sweep])
             say(f"Sweep {self.sweep}: {len(runs):,} runs, {started:,} started. See: {hint}")
-        for run, _, attempt, _ in entries[:MAX_LINES]:
-            if attempt and attempt.number > 1:
-                _say_which_code_goes_on(run, attempt, self.new_code)
+        for entry in entries[:MAX_LINES]:
+            if entry.attempt and entry.attempt.number > 1:
+                _say_which_code_goes_on(entry.run, entry.attempt, self.new_code)
         outdated = [run.id for run in runs if run.attempt and _keeps_an_older_snapshot(run.attempt)]
         if outdated:
             say(
@@ -288,11 +290,11 @@ def _check_resharding(checkpoint: Path, plan: Plan) -> None:
         )
 
 
-def _submit(entries: list[Entry]) -> None:
-    """Submit the entries that go to SLURM, in job arrays of runs with the same request and code snapshot."""
-    arrays: dict[tuple[Request, str], list[slurm.Pending]] = defaultdict(list)
-    for run, _, attempt, request in entries:
-        if attempt and request:
-            arrays[request, attempt.code].append((run, attempt))
-    for (request, _), members in arrays.items():
-        slurm.submit(request, members)
+def _submit(allocations: list[Allocation]) -> None:
+    """Submit the allocations that go to SLURM, in job arrays of those with the same request and code snapshot."""
+    arrays = defaultdict(list)
+    for one in allocations:
+        if one.request:
+            arrays[one.request, one.members[0].attempt.code, one.pack is None].append(one)
+    for (request, *_), alike in arrays.items():
+        slurm.submit(request, alike)

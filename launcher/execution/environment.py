@@ -1,6 +1,7 @@
 """The command line, environment variables and rendezvous of a rank's process, both locally and on SLURM."""
 
 import contextlib
+import functools
 import os
 import socket
 import stat
@@ -55,6 +56,12 @@ def python_command(*code: Path, python: str | None = None) -> list[str]:
     return ["env", f"PYTHONPATH={path}", *defaults, python or sys.executable, "-P"]
 
 
+def local_python(run: Run, code: str) -> list[str]:
+    """Return the command that starts a run's Python on this machine, under its wrapper and from the snapshot `code`."""
+    hardware = run.config().hardware
+    return [*hardware.wrapper_words(local=True), *python_command(run.shared / code, python=hardware.python)]
+
+
 def prepare_process(layout: RankLayout, rank: int, local_rank: int) -> None:
     """Set a rank's environment variables. Call this before torch is imported."""
     os.environ |= {
@@ -70,17 +77,22 @@ def prepare_process(layout: RankLayout, rank: int, local_rank: int) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cpus // layout.ranks)))
     if layout.executor == "local":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    if not layout.on_gpu:
+    prepare_for_imports(on_gpu=layout.on_gpu)
+    # By default these caches are in the home folder, where jobs on NFS trip over each other's files.
+    for variable, name in (("TRITON_CACHE_DIR", "triton"), ("VLLM_CACHE_ROOT", "vllm")):
+        os.environ.setdefault(variable, str(_own_temporary_folder() / f"{name}-{local_rank}"))
+
+
+def prepare_for_imports(*, on_gpu: bool) -> None:
+    """Set the environment variables that libraries read as they are imported, and that are the same for every rank."""
+    if not on_gpu:
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
     # torch would compile a few of its own operators with Triton, and fail on a node without a C compiler.
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
-    # By default these caches are in the home folder, where jobs on NFS trip over each other's files.
-    compiled = _own_temporary_folder()
-    for variable, name in (("TRITON_CACHE_DIR", "triton"), ("VLLM_CACHE_ROOT", "vllm")):
-        os.environ.setdefault(variable, str(compiled / f"{name}-{local_rank}"))
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled / "inductor"))
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(_own_temporary_folder() / "inductor"))
 
 
+@functools.cache
 def _own_temporary_folder() -> Path:
     """Return a private temporary folder on this node for caches of compiled code.
 

@@ -1,41 +1,74 @@
-"""Run on this machine: a process per rank, and the points of a sweep in turn."""
+"""Run on this machine: a run with a process for each rank, or a pack of runs side by side."""
 
 import contextlib
 import os
 import signal
 import subprocess
 import time
+import uuid
+from collections import deque
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from launcher.execution import descendants, worker
-from launcher.execution.environment import python_command
+from launcher.execution.endings import has_failed, record_ending
+from launcher.execution.environment import local_python
 from launcher.execution.following import Follower
+from launcher.execution.packs.grouping import Allocation
+from launcher.execution.packs.local_pack import LocalPack
 from launcher.execution.plain_paths import plain
+from launcher.runs import locks
 from launcher.runs.run import Attempt, Run
+from launcher.runs.status import lock_file
 from launcher.terminal import as_overrides, say
 
-KILL_HINTS: dict[int, str] = {
-    signal.SIGKILL: ", as when the machine is out of memory",
-    signal.SIGPROF: ", because it hung in one call for hardware.stall_timeout",
-}
 FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 
 
-def run_in_turn(runs: Sequence[tuple[Run, Attempt]], lock: int) -> bool:
-    """Carry out these runs on this machine, one after another.
+class ThisMachine(contextlib.ExitStack):
+    """Carries out the local runs of a launch command, one allocation after another.
 
-    Returns whether a signal came. `lock` is the descriptor of the lock that shows these runs to be alive.
+    From its first run until it is closed, it holds the lock that shows these runs to be alive.
     """
-    with _noting_signals() as signals:
-        for number, (run, attempt) in enumerate(runs, 1):
-            latest = Run(run.folder).attempt
-            if signals or latest != attempt:  # it was cancelled, and perhaps launched anew, while it waited
-                continue
-            if len(runs) > 1:
-                say(f"Point {number} of {len(runs)}: {run.id} {as_overrides(run.record.swept)}")
-            _run(run, attempt, lock, signals)
-    return bool(signals)
+
+    def __init__(self, shared: Path) -> None:
+        super().__init__()
+        self.lock_file = lock_file(shared, uuid.uuid4().hex)
+        self.lock: int | None = None  # its descriptor, which the ranks inherit
+        self.signals: list[int] = []
+        self.waiting = deque[Allocation]()
+        self.pack: LocalPack | None = None  # the one that is under way
+
+    def take(self, allocations: Sequence[Allocation]) -> None:
+        """Record that these runs are this command's, and queue them. Call under the store's lock."""
+        if allocations and self.lock is None:
+            self.lock = self.enter_context(locks.holding(self.lock_file))
+            self.callback(self.lock_file.unlink, missing_ok=True)
+        for allocation in allocations:
+            allocation.record(token=self.lock_file.name)
+        self.waiting += allocations
+
+    def work(self, *, until_a_run_ends: bool = False) -> None:
+        """Carry out the queued runs, or stop them at a signal. With `until_a_run_ends`, a pack may be left going."""
+        count = len(self.waiting)
+        with _noting_signals() as signals:
+            while (self.pack or self.waiting) and self.lock is not None:
+                if self.pack:
+                    if self.pack.watch(signals, until_a_run_ends=until_a_run_ends):
+                        break
+                    self.pack = None
+                    continue
+                members, _, pack = self.waiting.popleft()
+                run, attempt, *_ = members[0]
+                if pack and not signals:
+                    self.pack = LocalPack(pack, run, self.lock)
+                    self.callback(self.pack.end)
+                elif not signals and Run(run.folder).attempt == attempt:  # else it was cancelled while it waited
+                    if count > 1:
+                        say(f"Point {count - len(self.waiting)} of {count}: {run.id} {as_overrides(run.record.swept)}")
+                    _run(run, attempt, self.lock, signals)
+        self.signals += signals
 
 
 @contextlib.contextmanager
@@ -56,12 +89,11 @@ def _run(run: Run, attempt: Attempt, lock: int, signals: list[int]) -> None:
     The ranks inherit `lock`, the descriptor of the lock that shows the run to be alive. `signals` collects those that
     the launch receives.
     """
-    hardware = run.config().hardware
-    python = [*hardware.wrapper_words(local=True), *python_command(run.shared / attempt.code, python=hardware.python)]
+    python = local_python(run, attempt.code)
     command = [*python, "-u", "-m", worker.__name__, str(plain(run.folder)), str(attempt.number)]
     ranks: list[subprocess.Popen[bytes]] = []
     mark = f"{attempt.token}-{run.id}"
-    environment = os.environ | {descendants.MARK: mark, descendants.LOCK: f"{lock}:{os.fstat(lock).st_ino}"}
+    environment = os.environ | {descendants.MARK: mark} | descendants.naming_the_lock(lock)
     with Follower(run) as follower:
         try:
             for rank in range(attempt.ranks):
@@ -77,14 +109,14 @@ def _run(run: Run, attempt: Attempt, lock: int, signals: list[int]) -> None:
                 process.kill()
                 process.wait()
             descendants.end_marked(mark)
-    _record_ending(run, attempt, codes, was_asked_to_stop=bool(signals))
+    record_ending(run, attempt, codes, was_asked_to_stop=bool(signals))
 
 
 def _supervise(ranks: list[subprocess.Popen[bytes]], follower: Follower, signals: list[int]) -> None:
     """Return when all ranks have ended, when one has failed, or at the second Ctrl-C."""
     passed_on = False
     while None in (codes := [process.poll() for process in ranks]):
-        if set(codes) - {None, 0, worker.EXIT_STOPPED} or signals.count(signal.SIGINT) > 1:
+        if has_failed(codes) or signals.count(signal.SIGINT) > 1:
             return
         if signals and not passed_on:
             passed_on = True
@@ -93,21 +125,3 @@ def _supervise(ranks: list[subprocess.Popen[bytes]], follower: Follower, signals
             follower.note("Stopping: the last finished step is being saved. Ctrl-C again quits without it.")
         follower.refresh()
         time.sleep(0.1)
-
-
-def _record_ending(run: Run, attempt: Attempt, codes: list[int | None], was_asked_to_stop: bool) -> None:
-    """Record how the run ended, from its ranks' exit codes, if the ranks themselves could not."""
-    outcome = run.outcome()
-    if outcome.attempt == attempt.number and outcome.state != "running":
-        return
-    killed = [(rank, -code) for rank, code in enumerate(codes) if code and code < 0]
-    if was_asked_to_stop or set(codes) == {worker.EXIT_STOPPED}:
-        run.say(attempt, "interrupted", "stopped before it could save")
-    elif killed:
-        rank, number = killed[0]
-        hint = KILL_HINTS.get(number, "")
-        run.failure_file(attempt.number).unlink(missing_ok=True)  # the others only saw it vanish
-        run.record_failure(attempt.number, f"rank {rank} was killed by {signal.Signals(number).name}{hint}")
-    else:
-        rank, code = next(((rank, code) for rank, code in enumerate(codes) if code), (0, 0))
-        run.record_failure(attempt.number, f"rank {rank} exited with code {code}: see {run.log_file(rank)}")

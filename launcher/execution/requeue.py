@@ -52,26 +52,42 @@ def requeue(run: Run, attempt: Attempt, signals: set[int]) -> bool:
     `signals` are those that this rank has received. Returns True only if the requeue is left to the batch script, which
     does it once all ranks have ended.
     """
-    if signal.SIGTERM in signals or Run(run.folder).record.attempts[-1].cancelled or _is_preempted():
+    if signal.SIGTERM in signals or Run(run.folder).record.attempts[-1].cancelled or is_preempted():
         return False
-    hardware = run.config().hardware
-    requeues = sum(start.attempt == attempt.number and start.after_time_limit for start in run.outcome().starts)
-    if requeues >= hardware.max_requeues:
-        reason = f"its time was up, and hardware.max_requeues={hardware.max_requeues} allows no more"
-        run.say(attempt, "interrupted", reason)
+    if not count_a_requeue(run, attempt):
         return False
-    run.say(attempt, "requeued", f"stopped by {TIME_IS_UP}")
     try:
         scheduler.call("scontrol", "requeue", _own_job_id(), cluster="")
     except scheduler.SchedulerError as error:
-        if hardware.wrapper:  # a container seldom has SLURM's commands
-            (run.slurm_folder(attempt) / f"{_REQUEST}{os.environ['SLURM_JOB_ID']}").touch()
+        if run.config().hardware.wrapper:  # a container seldom has SLURM's commands
+            ask_the_batch_script(run.slurm_folder(attempt))
             return True
         run.say(attempt, "interrupted", f"its time was up, and SLURM would not requeue it: {error}")
     return False
 
 
-def _is_preempted() -> bool:
+def count_a_requeue(run: Run, attempt: Attempt) -> bool:
+    """Record that a run goes on after its job's time limit, or else that it has no requeue left. Returns the former."""
+    most = run.config().hardware.max_requeues
+    requeues = sum(start.attempt == attempt.number and start.after_time_limit for start in run.outcome().starts)
+    if requeues >= most:
+        run.say(attempt, "interrupted", f"its time was up, and hardware.max_requeues={most} allows no more")
+    else:
+        run.say(attempt, "requeued", f"stopped by {TIME_IS_UP}")
+    return requeues < most
+
+
+def ask_the_batch_script(slurm_folder: Path) -> None:
+    """Have this job's batch script requeue the job, once its tasks have ended with an error code."""
+    (slurm_folder / f"{_REQUEST}{os.environ['SLURM_JOB_ID']}").touch()
+
+
+def seconds_to_save(warning_seconds: int) -> float:
+    """How long after SLURM's warning a job may go on saving, and still be requeued before its time limit."""
+    return max(warning_seconds - 15, warning_seconds / 2)
+
+
+def is_preempted() -> bool:
     """Whether SLURM shows this job as preempted. A site may announce preemption with the job's own warning signal."""
     try:
         shown = scheduler.call("scontrol", "--oneliner", "show", "job", _own_job_id(), timeout=10, cluster="")
@@ -85,10 +101,9 @@ def before_the_limit(run: Run, attempt: Attempt, control: Control, signals: set[
 
     This is the target of a background thread, for ranks that cannot stop because they are in the middle of an update.
     """
-    warning = attempt.warning_seconds or 0
     while control.stop_reason != TIME_IS_UP:
         time.sleep(1)
-    time.sleep(max(warning - 15, warning / 2))
+    time.sleep(seconds_to_save(attempt.warning_seconds or 0))
     log.warning("No time is left to save. The run goes on from step %d.", saved_step(run.folder))
     if requeue(run, attempt, signals):
         os._exit(1)

@@ -8,18 +8,17 @@ import submitit
 
 from launcher import scheduler
 from launcher.execution.environment import python_command
+from launcher.execution.packs.grouping import Allocation
+from launcher.execution.packs.runner import run_pack
 from launcher.execution.plain_paths import plain
 from launcher.execution.requeue import batch_script_lines
 from launcher.execution.worker import run_slurm_task
 from launcher.planning.slurm.request import Request, outside_any_job
-from launcher.runs.run import Attempt, Run
 from rewards.errors import RunError
 
-Pending = tuple[Run, Attempt]
 
-
-def submit(request: Request, pending: Sequence[Pending]) -> None:
-    """Submit runs that share a request and a code snapshot, as one job or as job arrays.
+def submit(request: Request, pending: Sequence[Allocation]) -> None:
+    """Submit jobs with the same request and code snapshot, as one job or as job arrays. All are packs, or none is.
 
     Arrays are split to fit the site's limits. Call under the store's lock.
     """
@@ -40,19 +39,17 @@ def submit(request: Request, pending: Sequence[Pending]) -> None:
             ) from error
 
 
-def _submit_array(request: Request, pending: Sequence[Pending], after: str | None) -> str:
-    """Submit the runs as one SLURM job or job array, note the job in each run's record, and return its id.
+def _submit_array(request: Request, pending: Sequence[Allocation], after: str | None) -> str:
+    """Submit one SLURM job or job array, note the job in each run's record, and return its id.
 
     `after` is the id of an earlier array that must end first.
     """
-    first_run, first_attempt = pending[0]
-    label = first_run.id if len(pending) == 1 else "sweep"
+    first_run, first_attempt, *_ = pending[0].members[0]
+    label = first_run.id if len(pending) == 1 and not pending[0].pack else "sweep"
     name = f"rl-{label}-{uuid.uuid4().hex[:8]}"
     # Recorded before sbatch is called: if this process dies right after it, the job is still found by its name.
-    for index, (run, attempt) in enumerate(pending):
-        attempt.token = name
-        attempt.array_index = index if len(pending) > 1 else None
-        run.record_attempt(attempt)
+    for index, allocation in enumerate(pending):
+        allocation.record(token=name, array_index=index if len(pending) > 1 else None)
 
     options = {option.replace("-", "_"): value for option, value in request.options}
     # Without this wait, each part of a split array would run its own max_parallel.
@@ -75,10 +72,11 @@ def _submit_array(request: Request, pending: Sequence[Pending], after: str | Non
         additional_parameters=options,
     )
     with outside_any_job():
-        folders = [str(plain(run.folder)) for run, _ in pending]
-        numbers = [attempt.number for _, attempt in pending]
-        jobs = executor.map_array(run_slurm_task, folders, numbers)
-    for job, (run, attempt) in zip(jobs, pending, strict=True):
-        attempt.job_id = job.job_id
-        run.record_attempt(attempt)
+        if packs := [str(plain(one.pack.folder)) for one in pending if one.pack]:
+            jobs = executor.map_array(run_pack, packs)
+        else:
+            folders = [str(plain(one.members[0].run.folder)) for one in pending]
+            jobs = executor.map_array(run_slurm_task, folders, [one.members[0].attempt.number for one in pending])
+    for job, allocation in zip(jobs, pending, strict=True):
+        allocation.record(job_id=job.job_id)
     return str(jobs[0].job_id).partition("_")[0]

@@ -46,7 +46,8 @@ class Watchdog:
 
     def _watch(self, parent: int) -> NoReturn:
         is_local = self.attempt.executor == "local"
-        pause = min(1 if is_local else 15, self.patience / 4)
+        has_a_supervisor = is_local or self.attempt.ticket  # and not SLURM, which would signal a cancellation
+        pause = min(1 if has_a_supervisor else 15, self.patience / 4)
         work = (-1, -1)  # this rank's heartbeats and blocks of I/O at the last look
         seen = ""  # the text of the shared heartbeat file at the last look
         moved_at = time.monotonic()
@@ -63,8 +64,8 @@ class Watchdog:
                     seen = latest
                     moved_at = time.monotonic()
                 self._heed_the_record()
-            if is_local and os.getppid() != parent:
-                self.control.ask_to_stop("the end of its launch command")
+            if has_a_supervisor and os.getppid() != parent:
+                self.control.ask_to_stop("the end of its launch command" if is_local else "the end of its job")
             if time.monotonic() - moved_at > self.patience and not debugging.is_attended.is_set():
                 self._give_up()
             before = time.monotonic()

@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
 from algorithms.config.intervals import parse_duration
@@ -51,6 +52,26 @@ def run_slurm_task(folder: str, attempt_number: int) -> NoReturn:
     Worker(Run(Path(folder)), attempt_number, task.global_rank).work(task.local_rank, task.hostnames[0], start)
 
 
+def become_a_rank(variables: dict[str, str], folder: Path, *arguments: object) -> NoReturn:
+    """Replace this process with a new Python that is one rank of the run in `folder`, with these variables.
+
+    `arguments` are the attempt's number and the rank, followed by those of `Worker.work`.
+    """
+    words = [str(plain(folder)), *map(str, arguments)]
+    os.execve(sys.executable, [sys.executable, "-P", "-u", "-m", "launcher.execution.worker", *words], variables)
+
+
+def import_the_trainer() -> ModuleType:
+    """Import the module that carries out a job, and with it torch and the other libraries."""
+    gc.disable()  # importing makes millions of objects that all stay, and looking through them takes a second
+    import_bitsandbytes()
+    from algorithms import runners
+
+    gc.freeze()
+    gc.enable()
+    return runners
+
+
 class Worker:
     """One rank's process: it listens for signals, runs the trainer, and records how the run ended."""
 
@@ -89,7 +110,7 @@ class Worker:
             config = run.config()
             if self.rank == 0:
                 self._record_start(config)
-                if attempt.warning_seconds:
+                if attempt.warning_seconds and not attempt.ticket:  # a pack requeues as a whole
                     threading.Thread(
                         target=requeue.before_the_limit, args=[run, attempt, self.control, self.signals], daemon=True
                     ).start()
@@ -115,13 +136,11 @@ class Worker:
         for number in self.signals:  # they stay pending until the new rank listens
             signal.raise_signal(number)
         descendants.hand_the_lock_on(self.first_environment)
-        arguments = map(str, (plain(self.run.folder), self.attempt.number, self.rank, *place))
-        command = [sys.executable, "-P", "-u", "-m", "launcher.execution.worker", *arguments]
-        os.execve(sys.executable, command, self.first_environment)
+        become_a_rank(self.first_environment, self.run.folder, self.attempt.number, self.rank, *place)
 
     def _set_up_debugging(self) -> None:
         """Keep the launch's own input and output for `breakpoint()`, if this is the only rank of a local run."""
-        if self.attempt.executor != "local" or self.attempt.ranks > 1:
+        if self.attempt.executor != "local" or self.attempt.ranks > 1 or self.attempt.ticket:
             debugging.debug_on(None, None)
             return
         debugging.debug_on(os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1))
@@ -148,7 +167,8 @@ class Worker:
         run.failure_file(number).unlink(missing_ok=True)  # left by a rank that outlived the others in a preemption
         before = run.outcome()
         was_requeued = (before.attempt, before.state) == (number, "requeued")
-        start = Start(number, now(), socket.gethostname(), saved_step(run.folder), was_requeued)
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+        start = Start(number, now(), socket.gethostname(), saved_step(run.folder), was_requeued, gpus)
         run.save_outcome(Outcome(number, "running", None, [*before.starts, start]))
         requeue.refuse_if_idle(run, number, config.hardware.max_idle_requeues)
 
@@ -156,13 +176,9 @@ class Worker:
         """Run the trainer on this rank, and return the process's exit code."""
         run = self.run
         attempt = self.attempt
-        gc.disable()  # importing makes millions of objects that all stay, and looking through them takes a second
-        import_bitsandbytes()
-        from algorithms import runners
+        runners = import_the_trainer()
         from algorithms.system.distributed import DistributedContext
 
-        gc.freeze()
-        gc.enable()
         Watchdog(run, attempt, self.rank, self.control, parse_duration(config.hardware.stall_timeout) or 0).start()
         plugins.frozen_copies |= {Path(file): run.shared / copy for file, copy in attempt.user_code.items()}
         if self.rank == 0:  # also after a requeue, which no launch command precedes
@@ -208,7 +224,7 @@ class Worker:
             self.run.say(self.attempt, "interrupted", PILOT_IS_DONE)
             return 0
         self.run.say(self.attempt, "interrupted", f"stopped by {reason}")
-        if reason == TIME_IS_UP and self.attempt.executor == "slurm":
+        if reason == TIME_IS_UP and self.attempt.executor == "slurm" and not self.attempt.ticket:
             requeue.requeue(self.run, self.attempt, self.signals)
         return EXIT_STOPPED
 

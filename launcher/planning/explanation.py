@@ -11,6 +11,7 @@ from algorithms.config.job import Recipe
 from algorithms.data.examples import as_plain_text
 from launcher.config.derivation import as_stored
 from launcher.config.schema import value_at
+from launcher.planning.packs.alternatives import alternatives_of
 from launcher.planning.plan import Plan
 from launcher.planning.preview import Preview
 from launcher.planning.slurm.placement import GB
@@ -37,7 +38,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
             "host_gb": round(work.host_bytes / GB, 4),
             "measured_gb": plan.forecast.measured_gb,
         },
-        "time": plan.forecast.as_json(),
+        "time": plan.forecast.as_json() | {"billed_gpu_hours": plan.billed_gpu_hours},
+        "runs_per_job": plan.pack.slots if plan.pack else 1,
         "examples": list(map(_example_as_json, plan.previews)),
         "warnings": plan.notes.warnings + plan.notes.blockers,
         "blockers": plan.notes.blockers,
@@ -58,6 +60,12 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "disk_gb": round(plan.disk_bytes / GB, 4),
         "slurm": plan.request and plan.request.flags,
     } | ({"rehearsal": plan.rehearsal.as_json()} if plan.rehearsal else {})
+
+
+def all_as_json(plans: Sequence[Plan]) -> list[dict[str, Any]]:
+    """Each of a command's plans as a dictionary, with the other shapes of hardware for all of them together."""
+    shapes = {name: one._asdict() for name, one in alternatives_of(plans).items()}
+    return [as_json(plan) | {"shapes": shapes} for plan in plans]
 
 
 def _example_as_json(row: Preview) -> dict[str, Any]:
@@ -90,7 +98,8 @@ def explain(plans: Sequence[Plan], search: Sequence[str] = ()) -> str:
         "Hardware": _hardware(first),
         "Memory": _memory(first),
         "Rehearsal": first.rehearsal.lines() if first.rehearsal else [],
-        "Time": first.forecast.lines(),
+        "Time": _time(first),
+        "Shapes": _shapes(plans),
         "Disk": _disk(first) if first.config.trains else [],
         "Sweep": [] if search else _points(plans),
         "Search": search,
@@ -314,6 +323,8 @@ def _hardware(plan: Plan) -> Iterator[str]:
     ranks = _counted(placement.ranks_per_node, "GPU rank" if placement.on_gpu else "CPU rank")
     where = "this machine" if plan.request is None else f"SLURM, {_counted(placement.nodes, 'node')}"
     yield f"{where} x {ranks}" + (f", DeepSpeed ZeRO-{plan.workload.zero_stage}" if plan.workload.zero else "")
+    if plan.pack:
+        yield str(plan.pack)
     if plan.request:
         yield f"sbatch {plan.request}"
         yield from plan.request.setup
@@ -331,6 +342,22 @@ def _memory(plan: Plan) -> Iterator[str]:
     if measured := plan.forecast.memory_line:
         yield measured
     yield f"host: {work.host_bytes / GB:.1f} GB per node"
+
+
+def _time(plan: Plan) -> Iterator[str]:
+    yield from plan.forecast.lines()
+    if (billed := plan.billed_gpu_hours) and billed > 1.01 * (plan.forecast.gpu_hours or 0):
+        yield f"{amount(billed)} GPU-hours are billed, since its job also holds GPUs that stay idle"
+
+
+def _shapes(plans: Sequence[Plan]) -> Iterator[str]:
+    """The bill and the time of the command's runs on their hardware, and on the cheapest and the quickest."""
+    found = alternatives_of(plans)
+    for name, one in found.items():
+        if name == "asked":
+            yield f"as asked: {one}"
+        else:
+            yield f"{name}: {one}, with {' '.join(one.overrides)}" if one.overrides else f"{name}: as asked"
 
 
 def _disk(plan: Plan) -> Iterator[str]:
@@ -352,7 +379,7 @@ def _disk(plan: Plan) -> Iterator[str]:
 def _points(plans: Sequence[Plan]) -> Iterator[str]:
     if len(plans) > 1:
         yield f"{len(plans):,} points; the first is shown above"
-        if gpu_hours := sum(plan.forecast.gpu_hours or 0 for plan in plans):
+        if gpu_hours := sum(plan.billed_gpu_hours or 0 for plan in plans):
             yield f"{gpu_hours:,.1f} GPU-hours together"
         for plan in plans[:50]:
             peak = plan.rehearsal and plan.rehearsal.peak_gb

@@ -12,10 +12,12 @@ from launcher.config.schema import RunConfig
 from launcher.planning.checks.environment import EnvTrial
 from launcher.planning.checks.reward import RewardCheck
 from launcher.planning.inputs.hub import ModelSource
+from launcher.planning.packs.shape import Pack, Shape
 from launcher.planning.preview import Preview
 from launcher.planning.sizing.batch_sizes import Workload
 from launcher.planning.sizing.forecast import Forecast
 from launcher.planning.sizing.rehearsal import Rehearsal
+from launcher.planning.slurm.nodes import billed_gpus
 from launcher.planning.slurm.placement import GB, Placement
 from launcher.planning.slurm.request import Request
 from launcher.runs.branching import BranchPoint
@@ -78,6 +80,8 @@ class Plan:
     overflow: Callable[[], str] | None = None  # if memory is short: explains by how much, and what would fit
     branch_point: BranchPoint | None = None  # the checkpoint that a new branch goes on from
     runs_on_the_disk: int = 1  # the runs of its command, which share the room for their histories
+    in_shape: Callable[[Shape], "Plan"] | None = None  # plans the same run on a part of its hardware
+    pack: Pack | None = None  # how the run shares allocations with others of its sweep, if it does
 
     @property
     def config(self) -> RunConfig:
@@ -90,6 +94,13 @@ class Plan:
     @property
     def max_steps(self) -> int | None:
         return self.forecast.max_steps
+
+    @property
+    def billed_gpu_hours(self) -> float | None:
+        """The GPU-hours that the site charges for the run, with its share of any GPUs that its job leaves idle."""
+        hours = self.forecast.hours()
+        gpus = self.pack.billed_gpus_per_run if self.pack else billed_gpus(self.config.hardware, self.placement)
+        return hours and hours * gpus
 
     @property
     def logged_bytes(self) -> float:

@@ -16,7 +16,6 @@ from algorithms.data.examples import Example
 from algorithms.data.reader import Findings
 from algorithms.data.stored import Splits
 from algorithms.models.loading import load_tokenizer
-from algorithms.models.packing_obstacles import obstacle_to_sharing
 from algorithms.stock_trl.options import check_options
 from launcher import scheduler
 from launcher.config.own_settings import check_declared_arguments, with_own_settings
@@ -25,8 +24,8 @@ from launcher.config.schema import RunConfig, flatten, to_plain
 from launcher.config.secrets import refuse_secret_settings, refuse_secrets
 from launcher.planning.checks.branch import branch_point_of
 from launcher.planning.checks.chat_template import check_template_variables
-from launcher.planning.checks.environment import EnvTrial, prompt_limit
-from launcher.planning.checks.finished_plan import check_plan
+from launcher.planning.checks.environment import EnvTrial
+from launcher.planning.checks.finished_plan import CHECKS, CHECKS_OF_EACH_RUN
 from launcher.planning.checks.likely_mistakes import (
     doubts,
     doubts_about_the_rows,
@@ -35,15 +34,14 @@ from launcher.planning.checks.likely_mistakes import (
 )
 from launcher.planning.checks.task_trial import TaskTrial
 from launcher.planning.checks.training import check_algorithm
-from launcher.planning.checks.vllm import suggest_split
-from launcher.planning.defaults.automatic import with_choice, with_choices_for_the_hardware, with_the_demo_on_cpus
+from launcher.planning.defaults.automatic import with_the_demo_on_cpus
 from launcher.planning.defaults.batch import with_batch
-from launcher.planning.defaults.engine import reason_against_vllm
 from launcher.planning.defaults.env_reward import with_env_reward
 from launcher.planning.defaults.learning_rate import with_learning_rates
 from launcher.planning.defaults.lengths import Lengths, template_thinks
 from launcher.planning.defaults.stop_tokens import with_the_teachers_stop_tokens
 from launcher.planning.defaults.vision import with_vision_of_the_model, with_vision_of_the_task
+from launcher.planning.fitting import Fitting
 from launcher.planning.inputs import hub
 from launcher.planning.inputs.ancestry import ancestors_of
 from launcher.planning.inputs.architecture import Architecture, inspect_model, known_models
@@ -56,15 +54,11 @@ from launcher.planning.inputs.auxiliary_models import (
 from launcher.planning.inputs.sources import Finder
 from launcher.planning.inputs.stored_examples import can_take_examples, refuse_data_that_was_left_out, stored_examples
 from launcher.planning.memo import Memo
+from launcher.planning.packs.shape import Shape
 from launcher.planning.plan import Notes, Plan, Sources
 from launcher.planning.preview import previews, previews_of
-from launcher.planning.sizing.batch_sizes import Workload
-from launcher.planning.sizing.forecast import Forecast
-from launcher.planning.sizing.images import expected_images
-from launcher.planning.sizing.remedies import explain_overflow, first_that_fits
-from launcher.planning.sizing.step_time import Speed
-from launcher.planning.slurm.placement import place
-from launcher.planning.slurm.request import build_request, check_request
+from launcher.planning.slurm.request import check_request
+from launcher.planning.tuning import all_but_the_tuning, tuned_for
 from launcher.runs import branching, digests, snapshot
 from launcher.runs.follow_moved_run import followed
 from launcher.runs.identity import Identity
@@ -80,23 +74,37 @@ from rewards.errors import InputError, describe
 from rewards.secrets import secrets_in_environment
 from rewards.setting_marks import CODE
 
-USUAL_HELD_OUT = 500  # rows assumed for a held-out set that cannot be read here
-
 
 class Planner:
     """Plans runs, and caches the work that the points of a sweep have in common."""
 
     def __init__(self) -> None:
         self._memo = Memo()
+        self._drafts = Memo()
         self._finder = Finder(self._memo)
         self._secrets = secrets_in_environment()
         self._catalogues: dict[Path, Catalogue] = {}
 
-    def plan(self, point: Point, *, ask_slurm: bool = True) -> Plan:
+    def plan(self, point: Point, shape: Shape | None = None, *, ask_slurm: bool = True) -> Plan:
         """Check one run's config, derive the settings that it leaves unset, and find the matching run if one exists.
 
-        Raises InputError if the run cannot work. With `ask_slurm`, SLURM is asked whether it would accept the job.
+        Raises InputError if the run cannot work. `shape` is the run's part of an allocation that it shares. With
+        `ask_slurm`, SLURM is asked whether it would accept the job.
         """
+        draft = self._drafts((all_but_the_tuning(point), shape), lambda: self._draft(point, shape))
+        plan = tuned_for(point, draft)
+        plan.in_shape = functools.partial(self.plan, point, ask_slurm=False)
+        self._find_the_run(plan)
+        if point.origin and (checkpoint := point.origin.checkpoint) and plan.data:
+            trunk = self._origin(checkpoint.parent)
+            plan.branch_point = branch_point_of(plan, trunk, checkpoint)
+            plan.forecast = plan.forecast.branched_from(trunk, plan.branch_point.step)
+        self._check(plan, ask_slurm=ask_slurm)
+        plan.notes.warnings += doubts(plan)
+        return plan
+
+    def _draft(self, point: Point, shape: Shape | None) -> Plan:
+        """Plan a run as far as that depends neither on its TUNING settings, such as the seed, nor on existing runs."""
         refuse_undecided_imports(point)
         notes = Notes()
         user_code = self.user_code(point.config)
@@ -133,15 +141,12 @@ class Planner:
         if config.is_supervised and config.algo.args:
             examples = data.splits.train[:2] if data else []
             self._memo((config.algo, sources.tokenizer), lambda: check_options(config.algo, tokenizer, examples))
-        plan = self._fit(replace(point, config=config), sources, data, notes, env)
+        plan = self._fitting(replace(point, config=config), sources, data, env).plan(notes, shape)
         plan.reward_check = reward_check
         plan.user_code = user_code
-        self._identify(plan)
-        if checkpoint and trunk and data:
-            plan.branch_point = branch_point_of(plan, trunk, checkpoint)
-            plan.forecast = plan.forecast.branched_from(trunk, plan.branch_point.step)
-        self._check(plan, ask_slurm=ask_slurm)
-        notes.warnings += doubts(plan)
+        plan.identity = self._identity(plan)
+        for check in CHECKS:
+            check(plan)
         if data and tokenizer:
             self._preview(plan, data, tokenizer, env.first if env and config.envs_write_prompts else None)
         if data and data.splits.statistics.highest_token >= plan.workload.model.vocabulary:
@@ -199,6 +204,7 @@ class Planner:
         An InputError names the config at fault.
         """
         plans: dict[str, Plan] = {}
+        self._drafts = Memo()  # SLURM and the runs that they wait for may have changed
         for catalogue in self._catalogues.values():
             catalogue.refresh()
         with contextlib.redirect_stdout(sys.stderr):  # a user's reward may print
@@ -226,10 +232,11 @@ class Planner:
             self._catalogues[store.folder].refresh()
         return self._catalogues[store.folder]
 
-    def replan(self, run: Run, config: RunConfig) -> Plan:
+    def replan(self, run: Run, config: RunConfig, shape: Shape | None = None) -> Plan:
         """Plan an existing run again with its stored data and models. Its hardware or length may have changed."""
         record = run.record
         notes = Notes()
+        again = functools.partial(self._replan_with, dict(plugins.frozen_copies), run, config)
         config = with_the_demo_on_cpus(with_own_settings(config))
         refuse_if_changed(run)
         sources = self._finder.find_again(config, record, notes)
@@ -237,13 +244,21 @@ class Planner:
         if not examples.exists():
             raise InputError(f"{examples} is gone, and run {run.id} needs it. Give its launch command again.")
         data = self._memo(("stored", examples), lambda: Prepared(Splits.read(examples), Findings()))
-        plan = self._fit(Point(config, record.overrides, record.swept, record.name), sources, data, notes)
+        point = Point(config, record.overrides, record.swept, record.name)
+        plan = self._fitting(point, sources, data).plan(notes, shape)
         plan.user_code = self.user_code(config)
         plan.id = run.id
         plan.run = run
         plan.forecast = replace(plan.forecast, first_step=record.branch.step)
-        self._check(plan)
+        plan.in_shape = again
+        for check in CHECKS:
+            check(plan)
+        self._check(plan, ask_slurm=shape is None)
         return plan
+
+    def _replan_with(self, frozen_copies: dict[Path, Path], run: Run, config: RunConfig, shape: Shape) -> Plan:
+        with plugins.using_copies(frozen_copies):
+            return self.replan(run, config, shape)
 
     def user_code(self, config: RunConfig) -> dict[Path, snapshot.Snapshot]:
         """Copy each of the user's files that the config names, with its local imports. All but scripts are executed.
@@ -289,76 +304,35 @@ class Planner:
             return self._memo(("thinks", config.model, source), lambda: template_thinks(tokenizer, variables))
         return bool(known_models()[config.model.path].get("thinks") and variables.get("enable_thinking", True))
 
-    def _identify(self, plan: Plan) -> None:
-        """Set `plan.identity`, which is all that decides the run's result, and look for an existing run that has it.
-
-        `plan.run` becomes that run or None, and `plan.id` that run's id or an unused one.
-        """
+    def _identity(self, plan: Plan) -> Identity:
+        """All that decides a planned run's result, by which an existing run is found."""
         config = plan.config
-        sources = plan.sources
-        catalogue = self.catalogue(Store(config.runs_dir))
         inputs = {digests.MODEL: config.model.path} | {role: one.path for role, one in auxiliary_models(config).items()}
-        if sources.model:  # a model out of reach is identified by its name, which still tells a sweep's points apart
+        if plan.sources.model:  # one out of reach is identified by its name, which still tells a sweep's points apart
             files = plan.model_files, plan.auxiliary_files
             inputs |= self._memo(("digests", files), lambda: digests.of_models(*files))
         inputs[digests.EXAMPLES] = plan.data.fingerprint if plan.data else digest(to_plain(config.dataset))
         if (origin := plan.point.origin) and origin.checkpoint:
             inputs[digests.CHECKPOINT] = branching.digest_of(origin.checkpoint, has_own_rate=origin.has_own_rate)
         user_code = digests.of_user_code(config, lambda file: digests.of_snapshot(plan.user_code[file]))
-        plan.identity = Identity.of(config, inputs, user_code, digests.revisions_of(config), plan.point.swept)
+        return Identity.of(config, inputs, user_code, digests.revisions_of(config), plan.point.swept)
+
+    def _find_the_run(self, plan: Plan) -> None:
+        """Set `plan.run` to the run with the plan's identity, if any, and `plan.id` to its id or a free one."""
+        assert plan.identity
+        catalogue = self._memo(plan.config.runs_dir, lambda: self.catalogue(Store(plan.config.runs_dir)))
         plan.run = catalogue.find(plan.identity)
         plan.id = plan.run.id if plan.run else catalogue.free_id(plan.identity.name)
-        if not plan.run and plan.data and sources.model:
-            plan.notes.earlier_run = catalogue.account_of_earlier_run(plan.identity, config, plan.point.overrides)
+        if not plan.run and plan.data and plan.sources.model:
+            plan.notes.earlier_run = catalogue.account_of_earlier_run(plan.identity, plan.config, plan.point.overrides)
 
-    def _fit(
-        self, point: Point, sources: Sources, data: Prepared | None, notes: Notes, env: EnvTrial | None = None
-    ) -> Plan:
-        """Choose the run's hardware and batch sizes, and return its plan, whose config records the choices made."""
+    def _fitting(self, point: Point, sources: Sources, data: Prepared | None, env: EnvTrial | None = None) -> Fitting:
         config = point.config
         refuse_secret_settings(flatten(to_plain(config)), self._secrets)
-        prompt = (data and data.splits.statistics.longest_prompt) or config.dataset.max_prompt_length
-        seen = len(env.first.prompt_ids) if env and env.first else 0
-        if config.envs_write_prompts:
-            prompt = max(prompt, seen, prompt_limit(config, self._architecture(config, sources.model).context))
-        if data:
-            held_out = {name: len(rows) for name, rows in data.splits.evaluated.items()}
-        else:
-            held_out = _expected_held_out(config)
-        images = expected_images(config, data, prompt, env.images if env else None)
         auxiliary = self._auxiliary_sizes(config, sources)
-        named = {"": sources.model} | sources.auxiliary
-        merges = tuple(role for role, source in named.items() if source and source.needs_merging)
-
-        def estimate(config: RunConfig) -> Workload:
-            model = self._architecture(config, sources.model)
-            shared = _obstacle(config, model, prompt) is None
-            placement = place(config.hardware, config.rollout.vllm.server_gpus)
-            against = reason_against_vllm(config, model, placement)
-            return Workload(config, model, placement, prompt, shared, auxiliary, merges, against, held_out, images)
-
-        workload = first_that_fits(config, estimate)
-        obstacle = _obstacle(config, workload.model, prompt)
-        if obstacle is None:
-            notes.deferred.append("That sharing prompts matches the model's own forward pass needs the weights.")
-        request = None
-        if workload.placement.executor == "slurm":
-            request = build_request(
-                config.hardware, workload.placement, workload.host_bytes, workload.host_and_disk.checkpoint_bytes
-            )
         free_disk = self._memo(("disk", config.runs_dir), lambda: _free_disk(Path(config.runs_dir)))
-        typical = data.splits.statistics.median_prompt if data and sources.tokenizer else prompt
-        speed = Speed(workload, max(typical, seen), env)
-        forecast = Forecast(speed, _max_steps(config, data), request.working_seconds if request else None)
-        if classifier := auxiliary.get("classifier"):
-            output = "logit" if classifier.outputs == 1 else "probability"
-            config = with_choice(config, "reward.model.output", output, "by the number of the model's outputs")
-        point = replace(point, config=with_choices_for_the_hardware(config, workload))
-        plan = Plan(point, "", workload, obstacle, sources, data, None, {}, request, free_disk, notes, forecast)
-        plan.env_trial = env
-        plan.server_split = suggest_split(speed, estimate)
-        plan.overflow = None if workload.fits else functools.partial(explain_overflow, workload, estimate)
-        return plan
+        architecture = functools.partial(self._architecture, source=sources.model)
+        return Fitting(point, sources, data, env, auxiliary, architecture, free_disk)
 
     def _auxiliary_sizes(self, config: RunConfig, sources: Sources) -> dict[str, AuxiliarySize]:
         """Check and size each model other than the policy, keyed by its use in the run, such as `judge`.
@@ -378,12 +352,13 @@ class Planner:
         return auxiliary
 
     def _check(self, plan: Plan, *, ask_slurm: bool = True) -> None:
-        """Run the checks that need a finished plan, such as of memory, time and disk. Raises InputError if one fails.
+        """Check a run's schedule, memory, time and disk. Raises InputError if one fails.
 
         Set `plan.run` first: an existing run's measurements replace the estimates.
         """
         plan.forecast = plan.forecast.informed_by(plan.run)
-        check_plan(plan)
+        for check in CHECKS_OF_EACH_RUN:
+            check(plan)
         if plan.overflow:
             if plan.config.hardware.check_memory and not plan.forecast.measured:
                 raise InputError(plan.overflow())
@@ -411,31 +386,6 @@ class Planner:
     def _architecture(self, config: RunConfig, source: hub.ModelSource | None) -> Architecture:
         model = config.model if config.model.sees else replace(config.model, vision="off")
         return self._memo((model, source), lambda: inspect_model(model, source.folder if source else None))
-
-
-def _max_steps(config: RunConfig, data: Prepared | None) -> int | None:
-    """The number of training steps, or None if it depends on data that cannot be read here."""
-    if not config.trains:
-        return 0
-    return config.total_steps(len(data.splits.train)) if data else config.train.max_steps
-
-
-def _expected_held_out(config: RunConfig) -> dict[str, int]:
-    """A guess at the number of rows in each held-out set, for data that cannot be read here."""
-    size = config.dataset.eval_size
-    own = 0
-    if config.train.evaluates:
-        own = config.eval.limit or (int(size) if size >= 1 else USUAL_HELD_OUT)
-    return {"": own} | {name: one.eval.limit or USUAL_HELD_OUT for name, one in config.eval_sets.items()}
-
-
-def _obstacle(config: RunConfig, model: Architecture, prompt: int) -> str | None:
-    """Why a group's completions cannot share one forward pass over their prompt, or None if they can."""
-    if config.uses_stock_trl:
-        return f"{config.algo.runner.name} runs each row whole"
-    if not config.model.shared_prefix:
-        return "model.shared_prefix is off"
-    return obstacle_to_sharing(model.config, prompt + config.longest_completion(prompt), sees=config.model.sees)
 
 
 def _free_disk(runs_dir: Path) -> float:

@@ -23,7 +23,7 @@ from rewards.setting_marks import CODE, COMMAND, FILE, LABEL, ON_REQUEST, RESUMA
 ABSENT = "not a setting"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # `_aspect` makes each only once, and a sweep compares them a million times
 class Aspect:
     """One setting that is compared to tell whether two configs are the same run, and how its values are normalised."""
 
@@ -84,6 +84,11 @@ class Identity:
         settings = {aspect: aspect.value_in(values) for aspect in _Rule(config).aspects(config)}
         used_code = {aspect.key: user_code[aspect.key] for aspect in settings if aspect.key in user_code}
         return cls(settings, inputs, used_code, revisions, operational(swept))
+
+    def tuned(self, values: dict[str, Any], swept: dict[str, str]) -> "Identity":
+        """The identity of a run that differs only in the plain settings `values`, by key, and in its swept values."""
+        settings = self.settings | {aspect: values[aspect.key] for aspect in self.settings if aspect.key in values}
+        return dataclasses.replace(self, settings=settings, swept=operational(swept))
 
     @functools.cached_property
     def name(self) -> str:

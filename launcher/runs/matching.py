@@ -142,6 +142,8 @@ class Catalogue:
             for stored in sorted(self._runs.values(), key=_age):
                 with contextlib.suppress(InputError):
                     self._by_command[_command(stored.run.record.overrides, stored.values)] = stored
+        if not self._by_command:
+            return None
         values = to_plain(config)
         if not (earlier := self._by_command.get(_command(overrides, values))):
             return None

@@ -34,6 +34,7 @@ ADDED_SETTINGS: Values = {
     "algo": {"mask_out_of_turns": False},
     "dataset": {"allow_overlap": False},  # a run keeps the examples that it began with
     "env": {"url": None, "agent": None, "command": None, "history": "auto"},
+    "hardware": {"runs_per_job": 1},
     "model": {"stop_tokens": [], "trust_auxiliary_code": False, "vision": "off", "image_processor_kwargs": {}},
     "train": {
         "max_steps_without_signal": None,

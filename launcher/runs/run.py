@@ -70,6 +70,7 @@ class Attempt:
     schema: str = ""  # a digest of the format version and the config keys that the code snapshot knows
     user_digests: dict[str, str] = field(default_factory=dict)  # digests of the user's code, by setting
     revisions: dict[str, int] = field(default_factory=dict)  # revisions of the corrected built-in rewards used
+    ticket: str | None = None  # in a pack: the file, relative to SHARED, that exists until the run has left its job
 
     @property
     def ranks(self) -> int:
@@ -120,6 +121,7 @@ class Start:
     host: str
     step: int  # the step of the checkpoint that the workers resumed from, or 0
     after_time_limit: bool = False  # whether the job requeued itself at its time limit; False after a preemption
+    gpus: str | None = None  # CUDA_VISIBLE_DEVICES, as rank 0 was started with it
 
 
 @dataclass
@@ -267,8 +269,9 @@ class Run:
         return self.logs / f"timings-{attempt}.json"
 
     def slurm_folder(self, attempt: Attempt) -> Path:
-        """The folder of submitit's script and SLURM's own output. The runs of a job array share one folder."""
-        return self.logs / "slurm" if attempt.array_index is None else self.shared / "slurm" / attempt.token
+        """The folder of submitit's script and SLURM's own output. The runs of an array or a pack share one."""
+        is_alone = attempt.array_index is None and not attempt.ticket
+        return self.logs / "slurm" if is_alone else self.shared / "slurm" / attempt.token
 
     def failure_file(self, attempt: int) -> Path:
         """The file that records why an attempt failed. Its first line is the cause, and a traceback may follow."""

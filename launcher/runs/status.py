@@ -86,6 +86,15 @@ def statuses(runs: Sequence[Run]) -> list[Status]:
     return [_status(run, jobs, is_held) for run in runs]
 
 
+def is_alive(attempt: Attempt, shared: Path) -> bool:
+    """Whether the SLURM job of an attempt is queued or running, or its local launch goes on. False in any doubt."""
+    if attempt.executor == "local":
+        return locks.is_held(lock_file(shared, attempt.token))
+    found = (_slurm_jobs([attempt], cluster) or {} for cluster in _clusters_of(attempt))
+    jobs = (jobs.get((attempt.token, attempt.array_index)) for jobs in found)
+    return any(job and job.state in ("PENDING", "CONFIGURING", "RUNNING") for job in jobs)
+
+
 def _is_completed(attempt: Attempt, outcome: Outcome) -> bool:
     return outcome.attempt == attempt.number and outcome.state == "completed"
 
@@ -116,6 +125,7 @@ def _status(run: Run, jobs: dict[JobKey, JobState] | None, is_held: Callable[[Pa
     held = attempt.executor == "local" and is_held(lock_file(run.shared, attempt.token))
     # Accounting knows no indices for an array that was cancelled in its first seconds.
     job = jobs.get((attempt.token, attempt.array_index), jobs.get((attempt.token, None))) if jobs else None
+    has_left_its_pack = bool(attempt.ticket) and not (run.shared / str(attempt.ticket)).exists()
     outcome = run.outcome()
     said = outcome.state if outcome.attempt == attempt.number else ""
     failure = None if said == "completed" else run.failure(attempt.number)
@@ -126,6 +136,13 @@ def _status(run: Run, jobs: dict[JobKey, JobState] | None, is_held: Callable[[Pa
     busy = False
     if said == "completed":
         state = "completed"
+    elif has_left_its_pack:  # whose job says nothing of this run
+        job = None
+        state, detail = _ending(None, cause, said, outcome.reason)
+    elif attempt.ticket and job and job.state in scheduler.ON_NODES and said != "running":
+        state = "queued"
+        busy = True
+        detail = "its job has started, and it waits for its turn there"
     elif job and job.state not in scheduler.ENDED:
         state = "running" if job.state in scheduler.ON_NODES else "queued"
         busy = True
@@ -146,8 +163,10 @@ def _status(run: Run, jobs: dict[JobKey, JobState] | None, is_held: Callable[[Pa
     if attempt.waits_for and not (said or cause):
         state, detail = _behind_parents(attempt, state, detail, jobs, is_held)
     if attempt.cancelled and state != "completed":
+        is_under_way = state == "running"
         state = "cancelled"
-        busy = busy and (attempt.executor == "slurm" or bool(said))  # a local point that waits its turn is skipped
+        has_a_job_to_end = attempt.executor == "slurm" and not attempt.ticket
+        busy = busy and (has_a_job_to_end or is_under_way)  # a run that only waits for its turn is skipped
         detail = "still stopping: it saves first" if busy and said == "running" else None
     progress = Progress.read(run.folder)
     if state in ("queued", "running"):

@@ -14,6 +14,9 @@ from optuna.samplers import PartialFixedSampler
 from optuna.trial import FrozenTrial, TrialState
 
 from launcher.execution.dispatch import Dispatcher, TrialLink
+from launcher.execution.local import ThisMachine
+from launcher.planning.packs.choice import in_pack
+from launcher.planning.packs.shape import Pack
 from launcher.planning.plan import Plan
 from launcher.planning.planner import Planner
 from launcher.planning.slurm.request import SlurmRefusal
@@ -34,14 +37,15 @@ RUN, LAUNCH, STARTS, VOID = "run", "launch", "starts", "void"  # a trial's attri
 class Conductor:
     """Runs a search one round at a time: records finished trials, starts further ones, and writes the outcome."""
 
-    def __init__(self, search: Search, space: Space, planner: Planner) -> None:
+    def __init__(self, search: Search, space: Space, planner: Planner, pack: Pack | None) -> None:
         self.search = search
+        self.pack = pack  # how the trials share allocations, if they do
+        self.machine: ThisMachine | None = None  # on which a local search's trials run
         self.space = space
         self.planner = planner
         self.study = Study(search)
         self.is_local = search.record.job_name is None
         self.busy = 0  # trials that were queued or running in the last round
-        self.was_signalled = False  # whether Ctrl-C or a closed terminal interrupted a local trial
 
     def advance(self, *, may_start: bool = True) -> bool:
         """Record the search's finished trials, start further ones if there is room, and write its outcome.json.
@@ -53,9 +57,11 @@ class Conductor:
         found = self._collect()
         self.busy = sum(status.busy for status in found.values())
         queue = self._waiting(found)
-        if self.was_signalled:
+        if self.machine and self.machine.signals:  # Ctrl-C, or a closed terminal
             return self._publish(more=False, ending="interrupted" if queue else None)
-        parallel = 1 if self.is_local else settings.parallel
+        parallel = settings.parallel
+        if self.is_local:
+            parallel = self.pack.slots if self.pack else 1
         free_slots = max(0, parallel - self.busy) if may_start else 0
         try:
             for number in queue[:free_slots]:
@@ -169,7 +175,7 @@ class Conductor:
         [plan] = self.planner.plan_each([point])
         if not (self.is_local or plan.request):  # hardware=auto would train inside the controller's job
             raise SlurmRefusal("scontrol ping finds no cluster from here. Give the search hardware=slurm.")
-        return plan
+        return in_pack(plan, self.pack) if self.pack else plan
 
     def _dispatch(self, number: int, plan: Plan) -> None:
         """Start or resume a trial's run, unless the run was pruned earlier and still scores too poorly to go on."""
@@ -181,11 +187,10 @@ class Conductor:
             if self.study.catch_up(number, run, record.settings.rungs(plan.sizes.max_steps)):
                 return say(f"Run {run.id} was stopped early before, and is still behind.")
         link = TrialLink(self.search.folder.name, number, lambda run: trial.set_user_attr(RUN, run.id))
-        dispatcher = Dispatcher(store, self.planner, new_code=record.new_code, sweep=record.name, trial=link)
-        dispatcher.start([plan])
-        self.was_signalled = dispatcher.was_signalled
-        if not self.is_local:
-            self.busy += 1
+        Dispatcher(
+            store, self.planner, new_code=record.new_code, sweep=record.name, trial=link, machine=self.machine
+        ).start([plan])
+        self.busy += 1
 
     def _void(self, number: int, reason: str) -> None:
         """Discard a trial whose sampled values gave no run: record why, and fail it in Optuna.

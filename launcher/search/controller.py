@@ -157,6 +157,7 @@ def _conduct(search: Search) -> None:
     _ensure_standby(search)
 
     import_bitsandbytes()
+    from launcher.planning.packs.choice import pack_for_trials
     from launcher.planning.planner import Planner
     from launcher.search.conductor import Conductor
     from launcher.search.space import Space
@@ -170,7 +171,7 @@ def _conduct(search: Search) -> None:
     corners = [planner.plan(point, ask_slurm=False) for point in space.corners()]
     if list(dict.fromkeys(plan.identity.name for plan in corners if plan.identity)) != record.corners:
         raise RunError("The data or the model has changed, so its command would begin a new search.")
-    _keep_going(Conductor(search, space, planner))
+    _keep_going(Conductor(search, space, planner, pack_for_trials(corners)))
 
 
 def _keep_going(conductor: "Conductor") -> None:

@@ -9,6 +9,7 @@ import uuid
 from pathlib import Path
 
 from launcher.execution.dispatch import fetch_weights, ready
+from launcher.execution.local import ThisMachine
 from launcher.planning.planner import Planner
 from launcher.planning.slurm.request import SlurmRefusal
 from launcher.runs import locks
@@ -41,16 +42,24 @@ def launch_search(plan: SearchPlan, planner: Planner, *, config_dir: str | None,
         if not (search.exists and search.state() == "running"):
             conducting.enter_context(locks.holding(search.lock))
             _record(search, plan, config_dir, new_code)
-            conductor = Conductor(search, plan.space, planner)
+            conductor = Conductor(search, plan.space, planner, plan.pack)
             if plan.request:
                 search.handover.touch()
                 conducting.callback(search.handover.unlink, missing_ok=True)
                 _hand_over(conductor, plan)
             else:
                 launching.close()
-                while conductor.advance():
-                    time.sleep(2 if conductor.busy else 0)  # a trial's run may be under way in another terminal
+                _conduct_here(conductor)
     return _conclude(search.folder, wait)
+
+
+def _conduct_here(conductor: Conductor) -> None:
+    """Run a local search to its end, starting a further trial whenever one has ended."""
+    with ThisMachine(conductor.search.store.shared) as conductor.machine:
+        while conductor.advance():
+            is_elsewhere = conductor.busy and not (conductor.machine.waiting or conductor.machine.pack)
+            time.sleep(2 if is_elsewhere else 0)  # a trial's run may be under way in another terminal
+            conductor.machine.work(until_a_run_ends=True)
 
 
 def _record(search: Search, plan: SearchPlan, config_dir: str | None, new_code: bool) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from launcher.config.objective import DEFAULTS, Objective
 from launcher.config.search import SearchConfig
 from launcher.planning.checks.evaluation import logged_metrics
+from launcher.planning.packs.choice import pack_for_trials
+from launcher.planning.packs.shape import Pack
 from launcher.planning.plan import Plan
 from launcher.planning.slurm.request import Request
 from launcher.search import controller
@@ -20,6 +22,7 @@ class SearchPlan:
     corners: list[Plan]
     objective: Objective
     request: Request | None  # the SLURM request for the controller job, if the search needs one
+    pack: Pack | None  # how its trials share allocations, if they do
 
     @property
     def settings(self) -> SearchConfig:
@@ -53,6 +56,8 @@ class SearchPlan:
             lines.append(f"at {steps}, the best 1 in {settings.reduction_factor} go on")
         else:
             lines.append("no trial is stopped early")
+        if self.pack:
+            lines.append(str(self.pack))
         if self.request:
             lines.append(f"{settings.parallel} at a time, started by a controller: sbatch {self.request}")
         return lines
@@ -80,4 +85,4 @@ def plan_search(space: Space, corners: list[Plan]) -> SearchPlan:
             objective.require(logged_metrics(plan), "search.objective")
     needs_job = first.request and not any(plan.notes.blockers for plan in corners)
     request = controller.request_for(first.config.search, first.request) if first.request and needs_job else None
-    return SearchPlan(space, corners, objective, request)
+    return SearchPlan(space, corners, objective, request, pack_for_trials(corners))

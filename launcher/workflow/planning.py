@@ -46,10 +46,13 @@ def plan_order(order: Order) -> Planned:
         points = _points(composer, order, origin)
     if len({point.config.runs_dir for point in points}) > 1:
         raise InputError("A sweep has one runs_dir. Give it one value.")
+    from launcher.planning.packs.choice import with_packs
     from launcher.planning.planner import Planner  # imports torch, so after the overrides are checked
 
     planner = Planner()
     plans = planner.plan_each(points)
+    if space is None:
+        plans = with_packs(plans)
     if repeat and plans[0].identity:
         plans[0].notes.warnings += repeat.differences(plans[0].identity, plans[0].config.hardware)
     if space is None:

@@ -12,6 +12,7 @@ import socket
 import sys
 
 RANKS = {"launcher.execution.worker", "submitit.core._submit", "launcher.doctor.probe", "algorithms.rehearsal"}
+RANKS.add("launcher.execution.packs.runner")
 PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 
 

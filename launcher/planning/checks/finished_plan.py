@@ -1,4 +1,8 @@
-"""The checks that need a whole plan, in the order in which their refusals and warnings are shown."""
+"""The checks that need a whole plan, in the order in which their refusals and warnings are shown.
+
+Each raises InputError if the run cannot work, and adds lesser problems to the plan's notes: warnings, and blockers,
+which let the plan be shown but prevent its launch.
+"""
 
 from launcher.planning.checks.data import check_data
 from launcher.planning.checks.experts import check_experts
@@ -9,7 +13,6 @@ from launcher.planning.checks.open_env import check_open_env
 from launcher.planning.checks.training import check_batch, check_optimizer, check_returns_to_go, check_schedule
 from launcher.planning.checks.vllm import check_vllm
 from launcher.planning.checks.zero3 import check_sharding
-from launcher.planning.plan import Plan
 
 CHECKS = (
     check_context,
@@ -18,7 +21,6 @@ CHECKS = (
     check_images,
     check_batch,
     check_returns_to_go,
-    check_schedule,
     check_optimizer,
     check_data,
     check_open_env,
@@ -27,15 +29,6 @@ CHECKS = (
     check_sharding,
     check_gpus,
     check_host,
-    check_forecast,
-    check_disk,
 )
-
-
-def check_plan(plan: Plan) -> None:
-    """Raise InputError if the planned run cannot work, and add lesser problems to the plan's notes.
-
-    These are warnings, and blockers: problems that let the plan be shown but prevent its launch.
-    """
-    for check in CHECKS:
-        check(plan)
+CHECKS_OF_EACH_RUN = (check_schedule, check_forecast, check_disk)
+"""Those that depend on a TUNING setting or on an existing run. The others hold for a whole sweep over such settings."""

@@ -7,11 +7,11 @@ from algorithms.data.cache import Prepared, cached
 from algorithms.data.prepare import what_decides_the_data
 from algorithms.data.reader import Findings
 from algorithms.data.stored import Splits, Writer, digest_of_stored, held_out_split
-from launcher.bundles.private_paths import LEFT_OUT
 from launcher.config.derivation import is_open
 from launcher.config.points import PointOrigin
 from launcher.config.schema import RunConfig, with_values
 from launcher.planning.defaults.lengths import PROMPT
+from launcher.runs import LEFT_OUT_OF_A_BUNDLE
 from launcher.runs.follow_moved_run import examples_with_databases_moved
 from launcher.runs.run import Run
 from rewards.errors import InputError
@@ -39,7 +39,7 @@ def can_take_examples(origin: PointOrigin, theirs: RunConfig, config: RunConfig)
 def refuse_data_that_was_left_out(config: RunConfig) -> None:
     """Raise InputError if a bundle's repeat has to read its dataset's own files, which no bundle holds."""
     for dataset in config.dataset.parts().values():
-        if dataset.path and LEFT_OUT.name in Path(dataset.path).parts and not Path(dataset.path).exists():
+        if dataset.path and LEFT_OUT_OF_A_BUNDLE in Path(dataset.path).parts and not Path(dataset.path).exists():
             raise InputError(
                 f"The bundle holds its examples as its run prepared them, and these settings would read "
                 f"{Path(dataset.path).name} anew. Give your copy as dataset.path=FILE, or leave those settings out."

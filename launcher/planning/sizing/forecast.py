@@ -128,7 +128,7 @@ class Forecast:
         """The hours of the run times all the GPUs that it holds."""
         hours = self.hours()
         placement = self.work.placement
-        return hours and hours * placement.nodes * placement.gpus_per_node
+        return hours and hours * placement.nodes * placement.gpus_per_node / placement.sharers
 
     @property
     def warning(self) -> str | None:

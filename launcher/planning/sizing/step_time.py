@@ -107,7 +107,7 @@ class Speed:
         placement = self.work.placement
         if placement.executor == "slurm":
             return self.work.config.hardware.cpus_per_task
-        return max(1, (os.cpu_count() or 1) // placement.ranks_per_node)
+        return max(1, (os.cpu_count() or 1) // (placement.ranks_per_node * placement.sharers))
 
     @cached_property
     def _rates(self) -> tuple[float, float]:
@@ -116,7 +116,8 @@ class Speed:
             return CORE_FLOPS * self._cores, CORE_BYTES_PER_SECOND * min(self._cores, 8)
         gpu = self._gpu
         peak = (self.work.width == 2 and gpu.bfloat16_tflops) or gpu.float32_tflops
-        return ARITHMETIC_SHARE * peak * 1e12, MEMORY_SHARE * gpu.memory_gb_per_second * 1e9
+        share = 1 / self.work.placement.sharers
+        return share * ARITHMETIC_SHARE * peak * 1e12, share * MEMORY_SHARE * gpu.memory_gb_per_second * 1e9
 
     @property
     def _completion(self) -> int:

@@ -34,6 +34,7 @@ class Placement:
     host_bytes: float | None  # per node
     gpu: Gpu | None = None  # the slowest model that the run may get; None on CPUs or if unknown
     has_bfloat16: bool = False  # whether the GPUs support it; assumed where their model is unknown
+    sharers: int = 1  # the runs that use its GPU, or this machine's cores, at the same time
 
     @property
     def ranks(self) -> int:
@@ -131,17 +132,17 @@ def possible_gpus(hardware: HardwareConfig) -> list[Gpu | None]:
     for name in (hardware.gpu_model, hardware.gpu_type, hardware.sbatch.get("gres"), hardware.asked_for("constraint")):
         if gpus := [gpu for part in str(name).split("|") if (gpu := gpu_named(part))]:
             return list(gpus)
-    return [gpu_named(name) for name, _ in _partition_gpus(hardware)] if scheduler.ping() == "up" else []
+    return [gpu_named(name) for name, _ in partition_gpus(hardware)] if scheduler.ping() == "up" else []
 
 
 def cluster_gpus(hardware: HardwareConfig) -> tuple[int, float | None]:
     """The most GPUs on a node of the partition, and the smallest GPU's bytes if the GPUs' names tell them."""
-    found = _partition_gpus(hardware)
+    found = partition_gpus(hardware)
     sizes = [memory_gb_named(name or hardware.gpu_model or "") for name, _ in found]
     return max((count for _, count in found), default=1), GB * min(sizes, default=0) or None
 
 
-def _partition_gpus(hardware: HardwareConfig) -> list[tuple[str, int]]:
+def partition_gpus(hardware: HardwareConfig) -> list[tuple[str, int]]:
     """The (name, number a node) of the partition's GPUs that match hardware.gpu_type. Empty if SLURM fails."""
     try:
         return [

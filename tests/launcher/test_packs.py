@@ -1,0 +1,115 @@
+"""`hardware.runs_per_job`: what the plan chooses and bills, and packs on this machine."""
+
+import signal
+from pathlib import Path
+
+import pytest
+
+from launcher.execution.packs.slots import slots_of
+from launcher.planning.packs.shape import hours_to_finish
+from launcher.runs.pack_folder import PackRecord
+from tests.support import eventually, launch, outcome_of, plan
+
+NINE = ["-m", "model=qwen7b", "dataset=arithmetic", "train.learning_rate=1e-5,3e-5,1e-4", "seed=1,2,3"]
+NINE += ["train.max_steps=100"]
+EXCLUSIVE = "+hardware.sbatch.exclusive=true"
+PACKED = ["-m", "seed=1,2,3", "hardware=local", "hardware.runs_per_job=2"]
+
+
+def plans(*words):
+    return launch("plan", "--json", *words).json
+
+
+def bill(found):
+    return sum(one["time"]["billed_gpu_hours"] for one in found)
+
+
+def test_a_whole_node_is_billed_for_a_run_on_one_of_its_gpus(project):
+    found = plan("model=qwen7b", "dataset=arithmetic", "hardware=h100x1", EXCLUSIVE)
+    assert found["time"]["billed_gpu_hours"] == pytest.approx(8 * found["time"]["gpu_hours"])
+    assert found["runs_per_job"] == 1
+
+
+@pytest.mark.parametrize("hardware", ["hardware=h100x8", "hardware=h100x1"])
+def test_on_whole_nodes_a_sweep_is_packed_by_default_at_a_fraction_of_the_bill(project, hardware):
+    packed = plans(*NINE, hardware, EXCLUSIVE)
+    assert packed[0]["runs_per_job"] > 1
+    assert bill(packed) < 5
+    assert bill(packed) < 0.7 * bill(plans(*NINE, hardware, EXCLUSIVE, "hardware.runs_per_job=1"))
+    assert [one["id"] for one in packed] == [one["id"] for one in plans(*NINE, hardware)]
+
+
+def test_the_cheapest_shapes_overrides_give_the_bill_that_the_plan_names(project):
+    asked = plans(*NINE, "hardware=h100x8")
+    cheapest = asked[0]["shapes"]["cheapest"]
+    assert asked[0]["runs_per_job"] == 1
+    assert cheapest["overrides"] == ["hardware.gpus_per_node=1"]
+    assert bill(plans(*NINE, "hardware=h100x8", *cheapest["overrides"])) == pytest.approx(cheapest["billed_gpu_hours"])
+
+
+def test_small_models_share_a_gpu_and_large_ones_are_refused(project):
+    shared = ["dataset=arithmetic", "-m", "seed=range(8)", "hardware=h100x1", "hardware.runs_per_job=8"]
+    assert "8 to a GPU" in launch("plan", "model=qwen500m", *shared).out
+    assert "With hardware.runs_per_job=8" in launch("plan", "model=qwen7b", "model.lora.r=0", *shared).err
+
+
+def test_slots_divide_the_jobs_own_gpus_and_cores(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,GPU-a,GPU-b")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8, 17)))
+    assert slots_of(PackRecord("slurm", 2, 2, 1, 1, True, "")) == [
+        ("4,5", [8, 9, 10, 11]),
+        ("GPU-a,GPU-b", [12, 13, 14, 15]),
+    ]
+    assert [slot.gpus for slot in slots_of(PackRecord("slurm", 4, 1, 2, 1, True, ""))] == ["4", "4", "5", "5"]
+
+
+def test_the_next_run_starts_as_one_ends():
+    assert hours_to_finish([3, 1, 1, 2], slots=2) == 4
+
+
+def test_a_point_of_a_sweep_is_planned_as_it_is_alone(project):
+    """Points that differ only in TUNING settings share one draft."""
+    tuned = ["seed=7", "train.learning_rate=0.01", "train.weight_decay=0.1", "train.max_grad_norm=0"]
+    swept = [word.replace("=", "=1,") for word in tuned]
+    last = project.launch("plan", "--json", "-m", *swept, "algo=ppo", "hardware.runs_per_job=1").json[-1]
+    [alone] = project.launch("plan", "--json", *tuned, "algo=ppo", "hardware.runs_per_job=1").json
+    for name in ("id", "config", "memory", "time"):
+        assert last[name] == alone[name]
+
+
+@pytest.mark.processes
+def test_a_run_that_dies_frees_its_slot_and_the_rest_equal_runs_that_were_alone(project, uninterrupted):
+    first, second, third = project.ids(*PACKED)
+    project.script("die", step=2, run_id=first)
+    project.launch(*PACKED, code=1)
+    assert project.states() == {first: "failed", second: "completed", third: "completed"}
+    assert outcome_of(Path("runs", third)) == outcome_of(uninterrupted("seed=3"))
+    assert not [*Path("runs/.shared/packs").iterdir()]
+
+
+@pytest.mark.processes
+def test_a_run_that_hangs_holds_up_no_other_and_a_signal_saves_it(project, uninterrupted):
+    first, second, third = project.ids(*PACKED)
+    project.script("pause until signalled", step=2, run_id=first)
+    command = project.start(*PACKED)
+    project.wait_until_paused()
+    eventually(lambda: project.states() == {first: "running", second: "completed", third: "completed"})
+    command.send_signal(signal.SIGTERM)
+    command.wait(60)
+    assert "resuming from step 2" in project.launch(*PACKED).out
+    assert outcome_of(Path("runs", first)) == outcome_of(uninterrupted("seed=1"))
+
+
+@pytest.mark.processes
+def test_cancelling_a_running_run_leaves_its_pack_going(project):
+    first, second, third = project.ids(*PACKED)
+    project.script("pause", step=2, run_id=first)
+    command = project.start(*PACKED, "train.max_steps=6")
+    project.wait_until_paused()
+    cancel = project.start_command("cancel", first)
+    eventually(lambda: project.states()[first] == "cancelled")
+    project.unpause()
+    cancel.wait(60)
+    command.wait(60)
+    found = project.states()
+    assert (found[second], found[third]) == ("completed", "completed")
