@@ -25,7 +25,7 @@ from benchmarks.workload import LAUNCH
 from launcher.results.history import read_history
 
 COLLAPSING = Path("runs/collapses")
-TOO_HIGH = ["train.learning_rate=0.1", "train.warmup_steps=100", "train.max_steps=120"]
+TOO_HIGH = ["train.learning_rate=0.16", "train.warmup_steps=160", "train.max_steps=160"]
 SPARSE = ((0.01, 8), (0.05, 8), (0.1, 4), (0.3, 4), (0.5, 2))  # a mean reward, and the prompts of a step
 SIMULATED = 200
 
@@ -52,7 +52,7 @@ def has_a_live_alarm(rewards: Numbers) -> bool:
 
 
 def alarms(logs: list[Path]) -> None:
-    train_seeds([*echo_task(), "train.learning_rate=1e-3,3e-3,1e-2"])
+    train_seeds([*echo_task(), "train.learning_rate=1e-3,3e-3,1e-2", "hardware.runs_per_job=auto"])
     logs = [*sorted(RUNS.glob("*/trainer_state.json")), *logs]
     for log in logs:
         rewards = read_history(log).series["reward"].values

@@ -85,7 +85,8 @@ def write_openings() -> None:
 
 def train_seeds(settings: list[str], runs_dir: Path = RUNS) -> list[Path]:
     """The folders of three runs with these overrides, of which later ones win. Finished runs are not trained again."""
-    given = {word.partition("=")[0]: word for word in ["seed=1,2,3", "train.eval_steps=100%", *settings]}
+    usual = ["seed=1,2,3", "train.eval_steps=100%", "hardware.runs_per_job=1"]
+    given = {word.partition("=")[0]: word for word in [*usual, *settings]}
     words = ["-m", "hardware=local", f"runs_dir={runs_dir}", *given.values()]
     subprocess.run([*LAUNCH, *words], stdout=sys.stderr, check=True)
     return [runs_dir / plan["id"] for plan in json.loads(subprocess.check_output([*LAUNCH, "plan", "--json", *words]))]

@@ -47,7 +47,9 @@ def task(name: str, folder: Path) -> tuple[list[str], float, float]:
 def sweep(runs_dir: Path, *words: str) -> list[dict[str, Any]]:
     """Its runs, the best first. A run may diverge and fail."""
     where = f"runs_dir={runs_dir}"
-    subprocess.run([*LAUNCH, "-m", *merged(list(words), ["hardware=local", where])], capture_output=True)
+    subprocess.run(
+        [*LAUNCH, "-m", *merged(list(words), ["hardware=local", "hardware.runs_per_job=1", where])], capture_output=True
+    )
     return json.loads(subprocess.check_output([*LAUNCH, "compare", where, "--json", "--by", "eval_reward"]))
 
 

@@ -14,7 +14,7 @@ TWO_JOBS_OF_TWO_SLOTS = [
 ]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def nominal_gpus(monkeypatch):
     """The sandbox hands out GPUs that do not exist, and the ranks compute on CPUs."""
     monkeypatch.setattr("launcher.planning.checks.hardware.idle_gpus", lambda *_: None)
@@ -24,7 +24,7 @@ def starts_of(run_id):
     return json.loads(Path("runs", run_id, "outcome.json").read_text())["starts"]
 
 
-def test_a_time_limit_a_preemption_a_crash_and_a_cancel_leave_the_others_bit_identical(project, slurm):
+def test_a_time_limit_a_preemption_a_crash_and_a_cancel_leave_the_others_bit_identical(project, slurm, nominal_gpus):
     words = [*SWEEP, *TWO_JOBS_OF_TWO_SLOTS]
     ids = project.ids(*words)
     timed_out, crashed, cancelled, preempted = ids[0], ids[1], ids[6], ids[11]
@@ -60,7 +60,8 @@ def test_a_time_limit_a_preemption_a_crash_and_a_cancel_leave_the_others_bit_ide
 
 def test_a_searchs_later_trials_join_the_job_of_its_first(project, slurm):
     search = ["-m", "train.learning_rate=interval(0.001,0.01)", "search.trials=4", "search.parallel=2"]
-    project.launch(*search, "search.reduction_factor=1", *SWEEP[2:], *TWO_JOBS_OF_TWO_SLOTS, "--wait")
+    search += ["search.reduction_factor=1", "hardware=slurm", "hardware.runs_per_job=2"]
+    project.launch(*search, *SWEEP[2:], "--wait")
     trials = [status for status in project.statuses() if "job_id" in status]
     assert [status["state"] for status in trials] == ["completed"] * 4
     assert len({status["job_id"] for status in trials}) == 1

@@ -47,6 +47,14 @@ def test_the_cheapest_shapes_overrides_give_the_bill_that_the_plan_names(project
     assert bill(plans(*NINE, "hardware=h100x8", *cheapest["overrides"])) == pytest.approx(cheapest["billed_gpu_hours"])
 
 
+def test_half_of_a_whole_node_is_never_offered_as_cheaper(project):
+    long_runs = [word for word in NINE if word != "dataset=arithmetic"]
+    assert (
+        "hardware.gpus_per_node=4"
+        not in plans(*long_runs, "hardware=h100x8", EXCLUSIVE)[0]["shapes"]["cheapest"]["overrides"]
+    )
+
+
 def test_small_models_share_a_gpu_and_large_ones_are_refused(project):
     shared = ["dataset=arithmetic", "-m", "seed=range(8)", "hardware=h100x1", "hardware.runs_per_job=8"]
     assert "8 to a GPU" in launch("plan", "model=qwen500m", *shared).out

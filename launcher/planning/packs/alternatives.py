@@ -9,7 +9,7 @@ from launcher.config.derivation import AUTO
 from launcher.planning.packs.shape import Shape, hours_to_finish, with_gpus
 from launcher.planning.packs.sizing import Kind, estimated_hours, fitted, kinds_of, possible_packs
 from launcher.planning.plan import Plan
-from launcher.planning.slurm.nodes import billed_gpus, is_exclusive, most_node_gpus
+from launcher.planning.slurm.nodes import billed_gpus, gpus_given, is_exclusive, most_node_gpus
 from launcher.terminal import amount, duration
 from rewards.errors import InputError
 
@@ -53,13 +53,17 @@ def _others(kinds: Sequence[Kind]) -> Iterator[Alternative]:
     """Yield the runs on each number of one node's GPUs that they fit: each in a job of its own, and packed."""
     first = kinds[0].first
     hardware = replace(first.config.hardware, nodes=1, runs_per_job=AUTO)
-    most = most_node_gpus(hardware, replace(first.placement, gpus_per_node=hardware.gpus_per_node or 1))
+    as_asked = replace(first.placement, gpus_per_node=hardware.gpus_per_node or 1)
+    most = most_node_gpus(hardware, as_asked)
     is_a_sweep = len(kinds) > 1 or kinds[0].count > 1
     one_node = ("hardware.nodes=1",) if first.placement.nodes > 1 else ()
     for gpus in sorted({count for count in (1, 2, 4, 8, most) if count <= most}):
         with contextlib.suppress(InputError):  # a run does not fit so few
             shape = Shape(with_gpus(hardware, gpus))
             reshaped = [Kind([fitted(kind.first, shape)], kind.count) for kind in kinds]
+            given = gpus_given(shape.hardware, reshaped[0].first.placement)
+            if is_exclusive(hardware) and given < gpus_given(hardware, as_asked):
+                continue  # a smaller node, which may not exist
             words = (*one_node, f"hardware.gpus_per_node={gpus}")
             if "gres" in hardware.sbatch:
                 words += (f"++hardware.sbatch.gres='{shape.hardware.sbatch['gres']}'",)
