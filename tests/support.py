@@ -132,10 +132,7 @@ class Project:
 
     def start(self, *words):
         """The same in a process of its own."""
-        return self.start_command(*merged(self.inputs, words))
-
-    def start_command(self, *words):
-        command = [*LAUNCH, *words]
+        command = [*LAUNCH, *merged(self.inputs, words)]
         self.processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
         return self.processes[-1]
 

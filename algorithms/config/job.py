@@ -14,6 +14,7 @@ from algorithms.config.env import EnvChoice, EnvConfig
 from algorithms.config.evaluation import PERPLEXITY, EvalConfig
 from algorithms.config.intervals import Every, Interval
 from algorithms.config.model import ModelConfig
+from algorithms.config.optimizers import OPTIMIZERS
 from algorithms.config.rollout import RolloutConfig
 from algorithms.config.runners import Evaluation, StockTrainer
 from algorithms.config.train import TrainConfig, WandbConfig
@@ -53,6 +54,11 @@ class Recipe:
     def trains(self) -> bool:
         """Whether the run changes weights. The run of `launch eval` does not."""
         return not isinstance(self.algo.runner, Evaluation)
+
+    @property
+    def can_reshard(self) -> bool:
+        """Whether a checkpoint of this run can be resumed on another number of ranks."""
+        return OPTIMIZERS[self.train.optim].can_reshard and not self.uses_stock_trl
 
     @property
     def uses_stock_trl(self) -> bool:

@@ -51,7 +51,7 @@ def common_options(runtime: Runtime) -> dict[str, Any]:
         batch_keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
         deepspeed = zero_config(runtime.actor.policy, settings) | dict.fromkeys(batch_keys, "auto")
     return {name: getattr(recipe.train, name) for name in SAME_NAME} | {
-        "output_dir": str(job.folder / ".trl.partial"),
+        "output_dir": str(job.folder / "logs"),  # it writes nothing there, yet needs the folder to exist
         "seed": recipe.seed,
         "max_steps": job.sizes.max_steps * recipe.algo.num_iterations,
         "warmup_steps": recipe.train.warmup(job.sizes.max_steps) * recipe.algo.num_iterations,

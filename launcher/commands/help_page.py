@@ -27,8 +27,7 @@ RL post-training of language models, here or on SLURM.
 Choose options as model=qwen7b, and settings as train.max_steps=100.
 Groups: {" ".join(GROUPS)}
 
-  launch --help WORD               A group's options, a section's settings, or
-                                   those that mention a word. Try train, or {EVERYTHING}.
+  launch --help WORD               Options or settings, by any word. Try train, or {EVERYTHING}.
   launch --help {FLAGS}            Flags such as --wait, --pilot and --fresh.
   launch COMMAND --help            A command's flags."""
 

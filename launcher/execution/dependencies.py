@@ -43,7 +43,7 @@ def settle_parents(plans: Sequence[Plan]) -> dict[str, Status]:
 
 
 def after_parents(plan: Plan, attempt: Attempt, awaited: dict[str, Status]) -> Request | None:
-    """Return the plan's SLURM request with an `afterok` dependency on the unfinished runs whose models it needs.
+    """Return the plan's SLURM request with a dependency on the unfinished runs whose models it needs.
 
     `awaited` has such runs' statuses by folder, and this plan's are recorded in `attempt.waits_for`. If one fails,
     SLURM removes the job rather than hold it for ever. Returns None for a local run.
@@ -54,6 +54,12 @@ def after_parents(plan: Plan, attempt: Attempt, awaited: dict[str, Status]) -> R
         return plan.request
     attempt.waits_for = {folder: len(awaited[folder].run.record.attempts) for folder in mine}
     options = dict(plan.request.options)
-    ours = ":".join(["afterok", *(str(awaited[folder].job_id) for folder in mine)])
+    ours = ",".join(dict.fromkeys(_dependency_on(awaited[folder]) for folder in mine))
     options["dependency"] = f"{options['dependency']},{ours}" if "dependency" in options else ours
     return replace(plan.request, options=tuple((options | {"kill-on-invalid-dep": "yes"}).items()))
+
+
+def _dependency_on(parent: Status) -> str:
+    """The dependency on a run's job. How a pack's job ends says nothing of one run, so its child checks for itself."""
+    is_packed = parent.run.attempt and parent.run.attempt.ticket
+    return f"{'afterany' if is_packed else 'afterok'}:{parent.job_id}"

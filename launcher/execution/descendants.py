@@ -69,12 +69,15 @@ def _lock_named_in(environment: MutableMapping[str, str]) -> list[int]:
     return []
 
 
-def end_marked(mark: str) -> None:
-    """Kill a local run's leftover processes: every other one whose environment has RL_LAUNCH_RUN set to `mark`."""
+def end_marked(mark: str) -> list[psutil.Process]:
+    """Kill and return a run's leftover processes: every other one whose environment has RL_LAUNCH_RUN set to `mark`."""
+    killed = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             if process.pid != os.getpid() and process.environ().get(MARK) == mark:
                 process.kill()
+                killed.append(process)
+    return killed
 
 
 def end_own() -> None:

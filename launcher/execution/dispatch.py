@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from algorithms.config.optimizers import OPTIMIZERS
 from algorithms.system.rollbacks import rollbacks_of
 from algorithms.system.run_folder import MANIFEST, CollapseRecord, checkpoints_in, loss_of_finished_work, saved_step
 from launcher.execution import pilot, slurm
@@ -274,7 +273,7 @@ def _check_resharding(checkpoint: Path, plan: Plan) -> None:
     """Raise InputError if the plan changes the rank count or ZeRO stage of a checkpoint that cannot be resharded."""
     manifest = read_json(checkpoint / MANIFEST)
     config = plan.config
-    if not manifest or (OPTIMIZERS[config.train.optim].can_reshard and not config.uses_stock_trl):
+    if not manifest or config.can_reshard:
         return
     ranks = manifest["ranks"]
     stage = migrations.zero_stage(manifest)
@@ -283,10 +282,11 @@ def _check_resharding(checkpoint: Path, plan: Plan) -> None:
         involves_zero3 = 3 in (stage, plan.workload.zero_stage)
         before = f" under ZeRO-{stage or 2}" if involves_zero3 else ""
         now = f" under ZeRO-{config.hardware.zero_stage}" if involves_zero3 else ""
+        setting = "gpus_per_node" if plan.placement.gpus_per_node else "processes"
         raise InputError(
             f"Run {checkpoint.parent.name} was saved on {ranks} ranks{before}, and the state of {culprit} cannot be "
-            f"resharded for these {plan.placement.ranks}{now}. Resume on the same hardware, or add --fresh to start "
-            "again."
+            f"resharded for these {plan.placement.ranks}{now}. Resume on the same hardware, on one node as "
+            f"hardware.{setting}={ranks} hardware.runs_per_job=1, or add --fresh to start again."
         )
 
 

@@ -1,7 +1,6 @@
 """The command line, environment variables and rendezvous of a rank's process, both locally and on SLURM."""
 
 import contextlib
-import functools
 import os
 import socket
 import stat
@@ -92,7 +91,6 @@ def prepare_for_imports(*, on_gpu: bool) -> None:
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(_own_temporary_folder() / "inductor"))
 
 
-@functools.cache
 def _own_temporary_folder() -> Path:
     """Return a private temporary folder on this node for caches of compiled code.
 

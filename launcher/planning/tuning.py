@@ -15,8 +15,9 @@ CRITICS_RATE = "algo.value_learning_rate"
 def all_but_the_tuning(point: Point) -> object:
     """A key that is equal for points whose plans differ in nothing but their TUNING settings."""
     config = with_values(point.config, dict.fromkeys(tuning_hints()))
-    learns = point.config.train.learning_rate > 0
-    return config, learns, [*map(key_of, point.overrides)], point.options, point.origin
+    train = point.config.train
+    in_use = train.learning_rate > 0, train.weight_decay > 0  # a decay costs some optimisers a copy of the gradients
+    return config, in_use, [*map(key_of, point.overrides)], point.options, point.origin
 
 
 def tuned_for(point: Point, draft: Plan) -> Plan:

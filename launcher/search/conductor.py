@@ -46,6 +46,7 @@ class Conductor:
         self.study = Study(search)
         self.is_local = search.record.job_name is None
         self.busy = 0  # trials that were queued or running in the last round
+        self.has_tried = False  # whether the last round tried to start a trial, which may not have taken a slot
 
     def advance(self, *, may_start: bool = True) -> bool:
         """Record the search's finished trials, start further ones if there is room, and write its outcome.json.
@@ -63,6 +64,7 @@ class Conductor:
         if self.is_local:
             parallel = self.pack.slots if self.pack else 1
         free_slots = max(0, parallel - self.busy) if may_start else 0
+        self.has_tried = bool(queue[:free_slots])
         try:
             for number in queue[:free_slots]:
                 if not Search(self.search.folder).record.cancelled:

@@ -57,6 +57,8 @@ def _conduct_here(conductor: Conductor) -> None:
     """Run a local search to its end, starting a further trial whenever one has ended."""
     with ThisMachine(conductor.search.store.shared) as conductor.machine:
         while conductor.advance():
+            if conductor.has_tried:
+                continue
             is_elsewhere = conductor.busy and not (conductor.machine.waiting or conductor.machine.pack)
             time.sleep(2 if is_elsewhere else 0)  # a trial's run may be under way in another terminal
             conductor.machine.work(until_a_run_ends=True)

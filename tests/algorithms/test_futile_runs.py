@@ -49,6 +49,6 @@ def test_the_best_checkpoint_is_kept_without_being_asked_for(train, reward_file)
     peaks = reward_file(
         "return [random.random() - 9 * abs(trainer_state.global_step - 2) for _ in range(len(completions))]"
     )
-    run = train(peaks, "train.eval_steps=1", "train.save_steps=1")
+    run = train(peaks, "train.eval_steps=1", "train.save_steps=1", "train.save_total_limit=2")
     assert [checkpoint.name for checkpoint in checkpoints_in(run)] == ["checkpoint-2", "checkpoint-5", "checkpoint-6"]
     assert json.loads((run / "trainer_state.json").read_text())["best_metric"] == max(column(run, "eval_reward"))

@@ -102,7 +102,7 @@ def test_a_run_that_is_stopped_again_and_again_ends_bit_identical(train, reward_
 
 
 def test_checkpoints_are_pruned_and_a_damaged_one_is_set_aside(train, caplog):
-    run = train("train.save_steps=2", "train.eval_steps=6", name="run")
+    run = train("train.save_steps=2", "train.eval_steps=6", "train.save_total_limit=2", name="run")
     expected = outcome_of(run)
     assert sorted(path.name for path in run.glob("*checkpoint*")) == ["checkpoint-4", "checkpoint-6"]
     file = run / "checkpoint-6" / "optimizer.pt"
@@ -110,7 +110,7 @@ def test_checkpoints_are_pruned_and_a_damaged_one_is_set_aside(train, caplog):
     content[len(content) // 2] ^= 1
     file.write_bytes(content)
     shutil.rmtree(run / "final")
-    train("train.save_steps=2", "train.eval_steps=6", name="run")
+    train("train.save_steps=2", "train.eval_steps=6", "train.save_total_limit=2", name="run")
     assert "checkpoint-6 is damaged (optimizer.pt" in caplog.text and "Going back to checkpoint-4" in caplog.text
     assert outcome_of(run) == expected
 

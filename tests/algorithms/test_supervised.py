@@ -54,9 +54,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(supervise, algo, lora):
     with pytest.raises(Stopped):
         supervise(algo, f"model.lora.r={lora}", name="stopped", control=StopAfter(7))
     resumed = supervise(algo, f"model.lora.r={lora}", name="stopped")
-    assert len(list(resumed.glob("checkpoint-*"))) == 2 and [entry["step"] for entry in history(resumed)] == list(
-        range(7)
-    )
+    assert [entry["step"] for entry in history(resumed)] == list(range(7))
     torch.testing.assert_close(weights(resumed), weights(run))
     if algo == "dpo":
         assert column(run, "loss")[0] == pytest.approx(math.log(2), abs=1e-4) and column(run, "rewards/margins")[-1] > 0

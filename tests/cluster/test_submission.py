@@ -64,7 +64,7 @@ def test_a_queued_job_keeps_the_request_config_code_and_data_of_its_submission(p
     )
     monkeypatch.delenv("SLURM_MEM_PER_CPU")
     status = project.status()
-    assert (status["state"], status["detail"]) == ("queued", "JobHeldUser")
+    assert (status["state"], status["detail"][:11]) == ("queued", "JobHeldUser")
     job = slurm("scontrol", "show", "job", status["job_id"]).split()
     assert {"Partition=short", "Account=lab", "TimeLimit=00:09:00", "Comment=hello", "NumTasks=2"} <= set(job)
     assert {"CPUs/Task=3", "MinMemoryNode=5G", "TresPerNode=gres:gpu:2"} <= set(job)

@@ -25,7 +25,7 @@ def first_steps(project):
 
 
 def test_a_warning_signal_a_preemption_and_two_kills(project, slurm, expected):
-    job = [*JOB, "train.save_steps=3"]
+    job = [*JOB, "train.save_steps=3", "train.save_total_limit=2"]
     project.script("pause until signalled", step=1, rank=1)
     project.script("pause", step=2)
     project.launch(*job)

@@ -194,7 +194,7 @@ def test_one_failing_point_does_not_stop_a_local_sweep(project):
 @pytest.fixture
 def small_disk(project):
     (disk := project.folder / "runs").mkdir()
-    mounted = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True)
+    mounted = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk], capture_output=True)
     require(mounted.returncode == 0, "needs permission to mount a small file system")
     yield disk
     project.end_processes()

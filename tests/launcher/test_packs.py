@@ -1,14 +1,17 @@
 """`hardware.runs_per_job`: what the plan chooses and bills, and packs on this machine."""
 
-import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from launcher.config.hardware import HardwareConfig
 from launcher.execution.packs.slots import slots_of
-from launcher.planning.packs.shape import hours_to_finish
+from launcher.planning.packs.shape import Pack, Shape, hours_to_finish
 from launcher.runs.pack_folder import PackRecord
-from tests.support import eventually, launch, outcome_of, plan
+from launcher.runs.run import Run
+from tests.support import eventually, launch, merged, outcome_of, plan
 
 NINE = ["-m", "model=qwen7b", "dataset=arithmetic", "train.learning_rate=1e-5,3e-5,1e-4", "seed=1,2,3"]
 NINE += ["train.max_steps=100"]
@@ -58,7 +61,18 @@ def test_half_of_a_whole_node_is_never_offered_as_cheaper(project):
 def test_small_models_share_a_gpu_and_large_ones_are_refused(project):
     shared = ["dataset=arithmetic", "-m", "seed=range(8)", "hardware=h100x1", "hardware.runs_per_job=8"]
     assert "8 to a GPU" in launch("plan", "model=qwen500m", *shared).out
-    assert "With hardware.runs_per_job=8" in launch("plan", "model=qwen7b", "model.lora.r=0", *shared).err
+    assert "With hardware.runs_per_job=8" in launch("plan", "model=qwen7b", *shared).err
+
+
+@pytest.mark.parametrize(("limit", "slots"), [("hardware.max_parallel=2", 2), ("+hardware.sbatch.mem=32G", 4)])
+def test_a_pack_keeps_within_the_users_limits(project, limit, slots):
+    assert 1 < plans(*NINE, "hardware=h100x1", EXCLUSIVE, limit)[0]["runs_per_job"] <= slots
+
+
+def test_runs_that_all_start_at_once_share_a_job_with_those_of_their_length():
+    slurm = SimpleNamespace(executor="slurm")
+    pack = Pack(Shape(HardwareConfig()), slurm, slots=2, threads=1, host_bytes=0, checkpoint_bytes=0)
+    assert pack.deal([9, 8, 2, 1]) == [[9, 8], [2, 1]]
 
 
 def test_slots_divide_the_jobs_own_gpus_and_cores(monkeypatch):
@@ -93,31 +107,27 @@ def test_a_run_that_dies_frees_its_slot_and_the_rest_equal_runs_that_were_alone(
     assert project.states() == {first: "failed", second: "completed", third: "completed"}
     assert outcome_of(Path("runs", third)) == outcome_of(uninterrupted("seed=3"))
     assert not [*Path("runs/.shared/packs").iterdir()]
+    added = project.launch("plan", "--json", *merged(PACKED, ["seed=2,3,4"])).json
+    assert added[-1]["runs_per_job"] == 1  # it alone will start
 
 
 @pytest.mark.processes
-def test_a_run_that_hangs_holds_up_no_other_and_a_signal_saves_it(project, uninterrupted):
+def test_a_run_that_hangs_holds_up_no_other_and_is_cancelled_alone(project, uninterrupted):
     first, second, third = project.ids(*PACKED)
-    project.script("pause until signalled", step=2, run_id=first)
-    command = project.start(*PACKED)
-    project.wait_until_paused()
-    eventually(lambda: project.states() == {first: "running", second: "completed", third: "completed"})
-    command.send_signal(signal.SIGTERM)
+    project.script("pause", step=2, run_id=first)
+    with ThreadPoolExecutor() as beside:
+        command = project.start(*PACKED)
+        project.wait_until_paused()
+        eventually(lambda: project.states() == {first: "running", second: "completed", third: "completed"})
+        beside.submit(lambda: eventually(lambda: Run(Path("runs", first)).attempt.cancelled) and project.unpause())
+        assert launch("cancel", first).code == 0
     command.wait(60)
-    assert "resuming from step 2" in project.launch(*PACKED).out
+    project.launch(*PACKED)
     assert outcome_of(Path("runs", first)) == outcome_of(uninterrupted("seed=1"))
 
 
 @pytest.mark.processes
-def test_cancelling_a_running_run_leaves_its_pack_going(project):
-    first, second, third = project.ids(*PACKED)
-    project.script("pause", step=2, run_id=first)
-    command = project.start(*PACKED, "train.max_steps=6")
-    project.wait_until_paused()
-    cancel = project.start_command("cancel", first)
-    eventually(lambda: project.states()[first] == "cancelled")
-    project.unpause()
-    cancel.wait(60)
-    command.wait(60)
-    found = project.states()
-    assert (found[second], found[third]) == ("completed", "completed")
+def test_a_search_fills_its_slots_although_some_draws_give_no_run(project):
+    words = ["-m", "algo.num_generations=1,2,3,4", "search.trials=4", "search.reduction_factor=1", "train.max_steps=2"]
+    assert "3 completed" in project.launch(*words, *PACKED[2:]).out
+    assert all(Run(Path(status["dir"])).attempt.ticket for status in project.statuses())

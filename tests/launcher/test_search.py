@@ -21,6 +21,12 @@ pytestmark = pytest.mark.processes
 RATES = "train.learning_rate=tag(log, interval(1e-4, 1e-2))"
 
 
+@pytest.fixture(scope="module")
+def inputs(inputs):
+    """One trial at a time, so that it is known which reaches a rung first."""
+    return [*inputs, "hardware.runs_per_job=1"]
+
+
 @pytest.fixture
 def by_level(project, tmp_path):
     """Search over a number that becomes the reward, so that the best trial is known."""

@@ -5,6 +5,7 @@ import pytest
 from launcher.config.composition import Composer
 from launcher.config.from_run import Origin
 from launcher.config.named_points import read_points
+from launcher.config.points import PointOrigin
 from rewards.errors import InputError
 from tests.made_up_runs import learning, make_runs
 from tests.support import launch
@@ -18,7 +19,7 @@ PPO += ["dataset=gsm8k", "+reward.components.format.weight=0.5", "+reward.compon
 @pytest.fixture(scope="module")
 def vary(tmp_path_factory):
     [run] = make_runs(tmp_path_factory.mktemp("runs"), *PPO, log=learning)
-    origin = Origin(run.id, run.config(), run.record.overrides)
+    origin = Origin(PointOrigin(run.folder), run.id, run.config(), run.record.overrides)
     return lambda *words: [point.config for point in origin.expand(Composer(), words, multirun=True)]
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from launcher.planning.packs.shape import Pack
 from launcher.planning.slurm.request import Request
@@ -12,7 +12,7 @@ from launcher.runs.run import Attempt, Run
 from launcher.runs.status import is_alive
 from launcher.runs.store import Store
 
-OF_EACH_LAUNCH = ("time", "dependency", "kill-on-invalid-dep")  # the options that a pilot or an awaited run changes
+OF_AWAITED_RUNS = ("dependency", "kill-on-invalid-dep")  # the options by which a job waits for others
 
 
 class Member(NamedTuple):
@@ -47,7 +47,7 @@ def allocations_for(members: Sequence[Member], store: Store) -> list[Allocation]
     alike = defaultdict(list)
     for one in members:
         if one.pack and not (one.attempt.search and _has_joined_a_pack(one, store)):
-            alike[one.pack, one.request, one.attempt.code].append(one)
+            alike[one.pack, _waiting_of(one), one.attempt.code].append(one)
     return alone + [found for group in alike.values() for found in _new_packs(group, store)]
 
 
@@ -59,7 +59,8 @@ def _new_packs(members: list[Member], store: Store) -> Iterator[Allocation]:
     slots = first.pack.slots if first.attempt.search else min(first.pack.slots, len(jobs[0]))
     request = None
     if first.request:
-        own = {name: value for name, value in first.request.options if name in OF_EACH_LAUNCH}
+        minutes = max(one.request.minutes or 0 for one in members if one.request)  # pilots have limits of their own
+        own = dict(_waiting_of(first)) | {"time": minutes}
         request = first.pack.request(slots)
         request = replace(request, options=tuple((dict(request.options) | own).items()))
     for job in jobs:
@@ -70,6 +71,11 @@ def _new_packs(members: list[Member], store: Store) -> Iterator[Allocation]:
                 one.attempt.warning_seconds = request.warning_seconds
                 one.attempt.job_seconds = request.working_seconds
         yield Allocation(job, request, pack)
+
+
+def _waiting_of(member: Member) -> tuple[tuple[str, Any], ...]:
+    """The SLURM options by which a run's job waits for the runs whose models it needs."""
+    return tuple(option for option in member.request.options if option[0] in OF_AWAITED_RUNS) if member.request else ()
 
 
 def _record_of(member: Member, slots: int) -> PackRecord:

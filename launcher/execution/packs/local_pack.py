@@ -53,7 +53,7 @@ class LocalPack:
         passed_on = 0
         while self.process.poll() is None:
             for number in signals[passed_on:]:
-                self.process.send_signal(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+                self._send(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
                 if not passed_on:
                     _say("Stopping: each run saves its last finished step. Ctrl-C again quits without that.")
                 passed_on += 1
@@ -68,13 +68,18 @@ class LocalPack:
         """Have the pack's process stop if it has not, wait for it, and remove the pack's folder."""
         self.following.close()
         if self.process.poll() is None:
-            self.process.terminate()
+            self._send(signal.SIGTERM)
         if self.process.wait() in (0, EXIT_STOPPED, -signal.SIGINT, -signal.SIGTERM):
             shutil.rmtree(self.pack.folder, ignore_errors=True)
             return
         for ticket in self.pack.tickets():
             cause = f"the process that runs its sweep ended with code {self.process.returncode}: see {self.pack.log}"
             Run(ticket.run_folder).record_failure(ticket.attempt, cause)
+
+    def _send(self, number: int) -> None:
+        """Signal the pack's process group, since a wrapper may not pass a signal on."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
 
     def _report(self) -> bool:
         """Print which runs have started and ended since the last call, and return whether any has ended."""

@@ -27,6 +27,8 @@ from rewards.errors import InputError
 LOOK_SECONDS = 0.05
 QUEUE_SECONDS = 1.0  # between looks at the queue while nothing ends, to spare a shared file system
 TRIAL_SECONDS = 90  # that an idle job waits for its search's next trial
+RECORDING_SECONDS = 120  # within which the launch that has queued a run records its attempt, unless it has died
+ECHO_SECONDS = 0.25  # within which a second signal is the first again, as a wrapper passes it on
 
 
 def run_pack(folder: str) -> NoReturn:
@@ -41,16 +43,24 @@ class PackRunner:
 
     def __init__(self, pack: PackFolder) -> None:
         self.signals: list[int] = []
+        self.signalled_at = -math.inf
         for number in STOP_SIGNALS:  # first of all, and in place of submitit's handlers
-            signal.signal(number, lambda number, _: self.signals.append(number))
+            signal.signal(number, self._note_signal)
         self.pack = pack
         self.record = pack.record()
         self.parent = os.getppid()
         self.free = slots_of(self.record)
         self.running: dict[Ticket, RunInSlot] = {}
+        self.leaving: list[RunInSlot] = []  # the runs that have ended, and whose processes have yet to
+        self.first_seen: dict[Ticket, float] = {}
         self.busy_at = time.monotonic()
         self.looked_at = -math.inf
         self.can_fork = True
+
+    def _note_signal(self, number: int, _: object) -> None:
+        if number not in self.signals or time.monotonic() > self.signalled_at + ECHO_SECONDS:
+            self.signals.append(number)
+        self.signalled_at = time.monotonic()
 
     def run(self) -> int:
         """Run the queue until it is empty or the pack is asked to stop, and return the process's exit code."""
@@ -84,20 +94,36 @@ class PackRunner:
         for ticket in self.pack.tickets() if self.free else ():
             if ticket in self.running or not self.free:
                 continue
-            run = Run(ticket.run_folder)
             try:
-                attempt = run.attempt
+                self._start_or_drop(ticket)
             except InputError:  # its folder is gone
                 ticket.file.unlink(missing_ok=True)
-                continue
-            if attempt is None or attempt.number < ticket.attempt:  # its launch has yet to record it
-                continue
-            is_finished = (run.outcome().attempt, run.outcome().state) == (ticket.attempt, "completed")
-            if attempt.number > ticket.attempt or attempt.cancelled or is_finished:
+            except OSError as error:
+                print(f"Run {ticket.run_folder.name} cannot start: {error}", flush=True)
+                with contextlib.suppress(OSError):
+                    ticket.file.unlink(missing_ok=True)
+                    Run(ticket.run_folder).record_failure(ticket.attempt, f"its pack could not start it: {error}")
+
+    def _start_or_drop(self, ticket: Ticket) -> None:
+        run = Run(ticket.run_folder)
+        attempt = run.attempt
+        if attempt is None or attempt.number < ticket.attempt:  # its launch has yet to record it
+            if time.monotonic() > self.first_seen.setdefault(ticket, time.monotonic()) + RECORDING_SECONDS:
                 ticket.file.unlink(missing_ok=True)
-                continue
-            self.running[ticket] = RunInSlot(run, attempt, self.free.pop(0))
-            self.running[ticket].start(can_fork=self.can_fork)
+            return
+        outcome = run.outcome()
+        is_finished = (outcome.attempt, outcome.state) == (ticket.attempt, "completed")
+        if Path(attempt.ticket or "").name != ticket.file.name or attempt.cancelled or is_finished:
+            ticket.file.unlink(missing_ok=True)
+            return
+        one = RunInSlot(run, attempt, self.free.pop(0))
+        try:
+            one.start(can_fork=self.can_fork)
+        except OSError:
+            one.kill()
+            self.leaving.append(one)
+            raise
+        self.running[ticket] = one
 
     def _release_ended_runs(self) -> bool:
         """Free the slots of the runs that have ended, and take those out of the queue. Returns whether any had."""
@@ -109,14 +135,17 @@ class PackRunner:
         for ticket in ended:
             self._release(ticket)
             ticket.file.unlink(missing_ok=True)
+        left = [one for one in self.leaving if one.has_left_its_slot()]
+        self.leaving = [one for one in self.leaving if one.dying]
+        self.free += [one.slot for one in left]
         if self.running or ended:
             self.busy_at = time.monotonic()
-        return bool(ended)
+        return bool(ended or left)
 
     def _release(self, ticket: Ticket) -> RunInSlot:
         one = self.running.pop(ticket)
-        one.clear_away()
-        self.free.append(one.slot)
+        one.kill()
+        self.leaving.append(one)
         with contextlib.suppress(OSError):  # a full disk, or a folder that has moved
             record_ending(one.run, one.attempt, [*one.codes.values()], was_asked_to_stop=bool(self.signals))
         return one
@@ -144,9 +173,10 @@ class PackRunner:
         is_at_the_limit = is_at_the_limit and signal.SIGTERM not in self.signals and not requeue.is_preempted()
         for ticket in [*self.running]:
             one = self._release(ticket)
-            is_done = set(one.codes.values()) == {0} or Run(ticket.run_folder).record.attempts[-1].cancelled
-            if is_done or (is_at_the_limit and not requeue.count_a_requeue(one.run, one.attempt)):
-                ticket.file.unlink(missing_ok=True)
+            with contextlib.suppress(OSError, InputError):  # one run's trouble must not cost the others their requeue
+                is_done = set(one.codes.values()) == {0} or Run(ticket.run_folder).record.attempts[-1].cancelled
+                if is_done or (is_at_the_limit and not requeue.count_a_requeue(one.run, one.attempt)):
+                    ticket.file.unlink(missing_ok=True)
         if self.pack.close():
             return 0
         if is_at_the_limit:

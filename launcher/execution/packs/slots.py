@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+import psutil
+
 from launcher.execution import descendants
 from launcher.execution.endings import has_failed
 from launcher.execution.worker import STOP_SIGNALS, Worker, become_a_rank
@@ -42,6 +44,7 @@ class RunInSlot:
     attempt: Attempt
     slot: Slot
     codes: dict[int, int | None] = field(default_factory=dict)  # by each rank's process id. None while it runs
+    dying: list[psutil.Process] = field(default_factory=list)  # killed, and perhaps still holding the slot's GPUs
 
     @property
     def _mark(self) -> str:
@@ -51,9 +54,11 @@ class RunInSlot:
         """Start the run's ranks. Unless they `can_fork`, each is a new Python, which imports the libraries again."""
         for rank in range(self.attempt.ranks):
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the rank listens for them
-            if not (process := os.fork()):
-                self._be_a_rank(rank, can_fork)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+            try:
+                if not (process := os.fork()):
+                    self._be_a_rank(rank, can_fork)
+            finally:
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             self.codes[process] = None
 
     def _be_a_rank(self, rank: int, can_fork: bool) -> NoReturn:
@@ -86,11 +91,25 @@ class RunInSlot:
         for process in self.codes:
             os.kill(process, number)
 
-    def clear_away(self) -> None:
-        """Kill whatever is left of the run, and wait until its ranks have let go of the slot."""
+    def kill(self) -> None:
+        """Kill whatever is left of the run. This does not wait, since a process may be stuck in a driver."""
         for process in self.codes:
+            self.dying.append(psutil.Process(process))
             os.kill(process, signal.SIGKILL)
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process, signal.SIGKILL)
-            os.waitpid(process, 0)
-        descendants.end_marked(self._mark)
+        self.dying += descendants.end_marked(self._mark)
+
+    def has_left_its_slot(self) -> bool:
+        """Whether every process that was killed has ended."""
+        self.dying = [process for process in self.dying if not _has_ended(process)]
+        return not self.dying
+
+
+def _has_ended(process: psutil.Process) -> bool:
+    with contextlib.suppress(ChildProcessError):  # only a rank is this process's own child
+        return os.waitpid(process.pid, os.WNOHANG)[0] != 0
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return True

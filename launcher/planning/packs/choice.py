@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from algorithms.system.run_folder import saved_step
 from launcher import scheduler
 from launcher.config.derivation import AUTO, with_derived
 from launcher.planning.packs.shape import Pack
@@ -12,6 +13,8 @@ from launcher.planning.packs.sizing import Kind, estimated_hours, kinds_of, pack
 from launcher.planning.plan import Plan
 from launcher.planning.slurm.nodes import gpus_given, is_exclusive
 from launcher.planning.slurm.request import check_request
+from launcher.runs.parents import is_saved
+from launcher.runs.status import statuses
 from rewards.errors import InputError
 
 SETTING = "hardware.runs_per_job"
@@ -20,13 +23,29 @@ SETTING = "hardware.runs_per_job"
 def with_packs(plans: Sequence[Plan]) -> list[Plan]:
     """Return the plans of a command's runs, with those that are to share allocations planned anew for their part."""
     groups = defaultdict(list)
-    for kind in kinds_of(plans):
-        groups[repr([kind.first.config.hardware, kind.first.placement])].append(kind)
+    for kind in kinds_of(_to_be_packed(plans)):
+        awaited = [files for source in kind.first.sources.all if (files := source.from_run) and not is_saved(files)]
+        groups[repr([kind.first.config.hardware, kind.first.placement, awaited])].append(kind)
     packed: dict[str, Plan] = {}
     for kinds in groups.values():
         if pack := choose_pack(kinds):
             packed |= {plan.id: in_pack(plan, pack) for kind in kinds for plan in kind.plans}
     return [packed.get(plan.id, plan) for plan in plans]
+
+
+def _to_be_packed(plans: Sequence[Plan]) -> Sequence[Plan]:
+    """The plans of the runs that will start. All, if one of those must get the shape that the same command gave it."""
+    existing = [plan for plan in plans if plan.run]
+    if len(plans) == 1 or not existing:
+        return plans
+    settled = set()
+    for plan, status in zip(existing, statuses([plan.run for plan in existing if plan.run]), strict=True):
+        is_done = status.state == "completed" and (plan.max_steps or 0) <= (status.max_steps or 0)
+        if is_done or status.state in ("queued", "running"):
+            settled.add(plan.id)
+        elif saved_step(status.run.folder) and not (plan.placement.on_gpu and plan.config.can_reshard):
+            return plans  # on CPUs, other threads would give other bits
+    return [plan for plan in plans if plan.id not in settled] or plans
 
 
 def pack_for_trials(corners: Sequence[Plan]) -> Pack | None:

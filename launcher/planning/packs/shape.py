@@ -54,6 +54,9 @@ class Pack:
         """Divide runs among jobs: as many as let all start at once, within `hardware.max_parallel`."""
         most = 1 if self.placement.executor == "local" else max(1, self.shape.hardware.max_parallel // self.slots)
         jobs = min(most, math.ceil(len(longest_first) / self.slots))
+        each = math.ceil(len(longest_first) / jobs)
+        if each <= self.slots:  # a job lasts as long as its longest run, so those of a length go together
+            return [longest_first[start : start + each] for start in range(0, len(longest_first), each)]
         return [longest_first[job::jobs] for job in range(jobs)]
 
     def gpus_for(self, slots: int) -> int:

@@ -3,11 +3,13 @@
 import contextlib
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from launcher.config.derivation import AUTO
+from launcher.config.hardware import HardwareConfig
 from launcher.config.validation import MAX_RUNS_PER_JOB
 from launcher.planning.packs.shape import Pack, Shape, hours_to_finish, with_gpus
 from launcher.planning.plan import Plan
@@ -68,6 +70,10 @@ def pack_of(kinds: Sequence[Kind], gpus: int, slots: int, *, strictly: bool) -> 
     """
     first = kinds[0].first
     slots = min(slots, sum(kind.count for kind in kinds))
+    if first.request and slots > (most := first.config.hardware.max_parallel):
+        if strictly:
+            raise InputError(f"That is more than hardware.max_parallel={most}. Lower the one, or raise the other.")
+        slots = most
     given = gpus_given(first.config.hardware, first.placement)
     shape = _shape_of(first, gpus, slots, given)
     plans = [fitted(kind.first, shape) for kind in kinds]
@@ -152,6 +158,13 @@ def _size_of_the_machine(plan: Plan) -> NodeSize | None:
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return NodeSize(allowed, local_memory())
     size = node_size(hardware)
-    if hardware.memory_gb:
-        return NodeSize(size.cores if size else MAX_RUNS_PER_JOB * hardware.cpus_per_task, hardware.memory_gb * GB)
+    if asked := _memory_asked_for(hardware):
+        return NodeSize(size.cores if size else MAX_RUNS_PER_JOB * hardware.cpus_per_task, asked)
     return size
+
+
+def _memory_asked_for(hardware: HardwareConfig) -> float:
+    """The bytes of a node's memory that the user has asked for, as hardware.memory_gb or SLURM's --mem, or else 0."""
+    if typed := re.fullmatch(r"(\d+)([KMGT]?)B?", str(hardware.sbatch.get("mem")).upper()):
+        return float(int(typed[1]) * 1024 ** (1 + "KMGT".index(typed[2] or "M")))
+    return (hardware.memory_gb or 0) * GB

@@ -54,6 +54,8 @@ class Workload(Footprint):
         site = [hardware.partition, hardware.constraint, hardware.gpu_type, hardware.cpus_per_task]
         if self.sharded:
             site.append("ZeRO-3")
+        if self.placement.sharers > 1:
+            site.append(f"{self.placement.sharers} runs at once")
         return digest([self.placement, self.sizes(0), self.offloads, self.shared, self.config.rollout.vllm, site])[:16]
 
     @cached_property

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class Placement:
     host_bytes: float | None  # per node
     gpu: Gpu | None = None  # the slowest model that the run may get; None on CPUs or if unknown
     has_bfloat16: bool = False  # whether the GPUs support it; assumed where their model is unknown
-    sharers: int = 1  # the runs that use its GPU, or this machine's cores, at the same time
+    sharers: int = field(default=1, repr=False)  # the runs that use its GPU, or this machine's cores, at once
 
     @property
     def ranks(self) -> int:
