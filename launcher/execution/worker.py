@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import gc
 import logging
 import os
 import signal
@@ -17,6 +16,7 @@ from typing import NoReturn
 from algorithms.config.intervals import parse_duration
 from algorithms.config.job import Job
 from algorithms.system.control import Control, Stopped
+from algorithms.system.importing import importing_libraries
 from algorithms.system.offline import import_bitsandbytes
 from algorithms.system.rollbacks import RolledBack
 from algorithms.system.run_folder import saved_step
@@ -63,12 +63,9 @@ def become_a_rank(variables: dict[str, str], folder: Path, *arguments: object) -
 
 def import_the_trainer() -> ModuleType:
     """Import the module that carries out a job, and with it torch and the other libraries."""
-    gc.disable()  # importing makes millions of objects that all stay, and looking through them takes a second
-    import_bitsandbytes()
-    from algorithms import runners
-
-    gc.freeze()
-    gc.enable()
+    with importing_libraries():
+        import_bitsandbytes()
+        from algorithms import runners
     return runners
 
 

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from algorithms.system.importing import importing_libraries
 from launcher.bundles.repeating import Repeat
 from launcher.config.composition import Composer
 from launcher.config.from_run import Origin
@@ -46,8 +47,9 @@ def plan_order(order: Order) -> Planned:
         points = _points(composer, order, origin)
     if len({point.config.runs_dir for point in points}) > 1:
         raise InputError("A sweep has one runs_dir. Give it one value.")
-    from launcher.planning.packs.choice import with_packs
-    from launcher.planning.planner import Planner  # imports torch, so after the overrides are checked
+    with importing_libraries():  # among them torch, so after the overrides are checked
+        from launcher.planning.packs.choice import with_packs
+        from launcher.planning.planner import Planner
 
     planner = Planner()
     plans = planner.plan_each(points)

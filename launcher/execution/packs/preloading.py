@@ -2,10 +2,10 @@
 
 import contextlib
 import ctypes
-import gc
 import importlib
 import os
 
+from algorithms.system.importing import importing_libraries
 from launcher.execution.environment import prepare_for_imports
 from launcher.execution.worker import import_the_trainer
 
@@ -22,12 +22,10 @@ def preload(*, on_gpu: bool) -> bool:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # torch then counts GPUs without starting CUDA
     if not on_gpu:
         import_the_trainer()
-    gc.disable()
-    for name in WITHOUT_CUDA if on_gpu else ON_FIRST_USE:
-        with contextlib.suppress(Exception):  # a rank that needs it reports why
-            importlib.import_module(name)
-    gc.freeze()
-    gc.enable()
+    with importing_libraries():
+        for name in WITHOUT_CUDA if on_gpu else ON_FIRST_USE:
+            with contextlib.suppress(Exception):  # a rank that needs it reports why
+                importlib.import_module(name)
     return not (on_gpu and has_started_cuda())
 
 

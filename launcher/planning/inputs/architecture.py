@@ -18,6 +18,7 @@ from algorithms.models.loading import add_adapters, decoder_layers, freeze_the_t
 from algorithms.models.recurrent.delta_net import delta_layers
 from algorithms.models.vision.families import VISIONS, auto_class
 from algorithms.models.vision.vision import Vision
+from algorithms.system.importing import peft_without_bitsandbytes
 from rewards.errors import InputError, describe
 
 
@@ -123,7 +124,7 @@ def inspect_model(model: ModelConfig, folder: Path | None, key: str = "model.pat
             if not any(f".{name}".endswith(f".{target}") for name in modules + names):
                 raise InputError(f"model.lora.target_modules has {target}, but the layers are {', '.join(names)}.")
         try:
-            with torch.device("meta"):
+            with torch.device("meta"), peft_without_bitsandbytes():
                 add_adapters(network, model.lora, model.vision)
         except ValueError as error:
             raise InputError(f"model.lora cannot be applied: {describe(error):.200}") from error
