@@ -18,6 +18,10 @@ def call(*command, **options):
     return done.stdout
 
 
+def files_in(folder):
+    return {file.relative_to(folder) for file in folder.rglob("*.*") if file.suffix != ".pyc"}
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_trains_in_a_folder_full_of_names_like_ours(tmp_path, inputs, source, cold_ranks):
     copy, site, work = tmp_path / "copy", tmp_path / "site", tmp_path / "work"
@@ -46,6 +50,12 @@ def test_it_trains_in_a_folder_full_of_names_like_ours(tmp_path, inputs, source,
     )
     shutil.rmtree(copy)
 
+    assert (site / "launcher" / "planning" / "inputs" / "known_models.yaml").exists()
+    if source == "git":  # pip has built a wheel of the clone, so it is enough that the clone lacks nothing
+        for name in ("algorithms", "launcher", "rewards"):
+            assert files_in(site / name) == files_in(REPOSITORY / name)
+        return
+
     (work / "conf").mkdir(parents=True)
     (work / "conf" / "config.yaml").write_text("not: ours")
     (work / "algorithms.py").write_text("raise SystemExit('the wrong algorithms')")
@@ -58,4 +68,3 @@ def test_it_trains_in_a_folder_full_of_names_like_ours(tmp_path, inputs, source,
     words = merged(inputs, ["reward.function=rewards.py:mine", "train.max_steps=1"])
     output = call(site / "bin" / "launch", *words, cwd=work, env=os.environ | {"PYTHONPATH": f"{work}:{site}"})
     assert f"running from {work}/runs/.shared/code/" in output and "is completed" in output
-    assert (site / "launcher" / "planning" / "inputs" / "known_models.yaml").exists()

@@ -64,7 +64,7 @@ def test_small_models_share_a_gpu_and_large_ones_are_refused(project):
     assert "With hardware.runs_per_job=8" in launch("plan", "model=qwen7b", *shared).err
 
 
-@pytest.mark.parametrize(("limit", "slots"), [("hardware.max_parallel=2", 2), ("+hardware.sbatch.mem=32G", 4)])
+@pytest.mark.parametrize(("limit", "slots"), [("hardware.max_parallel=2", 2), ("+hardware.sbatch.mem=16G", 3)])
 def test_a_pack_keeps_within_the_users_limits(project, limit, slots):
     assert 1 < plans(*NINE, "hardware=h100x1", EXCLUSIVE, limit)[0]["runs_per_job"] <= slots
 
@@ -127,7 +127,8 @@ def test_a_run_that_hangs_holds_up_no_other_and_is_cancelled_alone(project, unin
 
 
 @pytest.mark.processes
-def test_a_search_fills_its_slots_although_some_draws_give_no_run(project):
-    words = ["-m", "algo.num_generations=1,2,3,4", "search.trials=4", "search.reduction_factor=1", "train.max_steps=2"]
+def test_a_search_fills_its_slots_although_a_draw_gives_no_new_run(project):
+    project.launch("hardware=local", "train.max_steps=2", "seed=2")
+    words = ["-m", "seed=1,2,3", "search.trials=3", "search.reduction_factor=1", "train.max_steps=2"]
     assert "3 completed" in project.launch(*words, *PACKED[2:]).out
-    assert all(Run(Path(status["dir"])).attempt.ticket for status in project.statuses())
+    assert sum(bool(Run(Path(status["dir"])).attempt.ticket) for status in project.statuses()) == 2
