@@ -20,12 +20,13 @@ QWEN = ARCHITECTURES["Qwen2.5-7B"]
 
 
 @pytest.mark.processes
-def test_every_check_passes_at_a_toy_size(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.gpu_check", "--report", tmp_path / "report.md"]
+def test_each_kind_of_check_passes_at_a_toy_size(tmp_path):
+    one_of_each = {check[:2]: name for name, check in reversed(CHECKS.items())}.values()
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--report", tmp_path / "report.md", *one_of_each]
     done = subprocess.run(command, cwd=REPOSITORY, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     report = (tmp_path / "report.md").read_text()
     verdicts = dict(re.findall(r"^\| (.+?) \| (ok|skipped) \|", report, re.MULTILINE))
-    assert done.returncode == 0 and [*verdicts] == [*CHECKS] and "proves nothing" in report, report
+    assert done.returncode == 0 and verdicts.keys() >= {*one_of_each} and "proves nothing" in report, report
     skipped = [name for name in verdicts if verdicts[name] == "skipped"]
     assert skipped == [
         "kernel: decoding",

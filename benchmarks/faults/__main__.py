@@ -7,6 +7,7 @@ many faults land in a save. After a fault that ends the job, the same command is
 """
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 import subprocess
@@ -22,7 +23,8 @@ from benchmarks.faults.trials import FAULTS, AgentTrial, BranchTrial, PackedTria
 from benchmarks.sandbox import private_cluster
 from tests.support import history, outcome_of, warm_ranks
 
-STEPS_PER_FAULT = 5
+STEPS_PER_FAULT = 2.5  # on two cores. A trial whose work is done sooner suffers fewer
+SELDOM = "train.save_steps=1000"  # where no fault is to come
 TRIALS = [*[Trial] * 3, *[AgentTrial] * 2, *[BranchTrial] * 2, *[PackedTrial] * 3]
 COMPARED_WITH = {Trial: Trial, AgentTrial: AgentTrial, BranchTrial: Trial, PackedTrial: PackedTrial}
 
@@ -49,7 +51,7 @@ def one_trial(kind: type[Trial], seed: int, faults: int, steps: int) -> Ending:
         (disk / "project").mkdir()
         os.chdir(disk / "project")
         trial = kind(steps, seed)
-        settings = () if faults else kind.left_alone
+        settings = () if faults else (*kind.left_alone, SELDOM)
         trial.launch(*settings)
         suffered = []
         for fault in trial.draw.choices(FAULTS, k=faults):
@@ -57,21 +59,22 @@ def one_trial(kind: type[Trial], seed: int, faults: int, steps: int) -> Ending:
                 break
             suffered.append(fault)
             print(f"{kind.__name__} {seed}, fault {len(suffered)}, {fault}: {result}", file=sys.stderr, flush=True)
-        trial.launch(*settings, "--wait")
+        trial.launch(*settings or [SELDOM], "--wait")
         logged = [[entry["step"] for entry in history(run)] for run in trial.folders()]
         return Ending(suffered, [*map(outcome_of, trial.folders())], sum(len(one) - len(set(one)) for one in logged))
 
 
-def main(faults: int = 50, first_seed: int = 0) -> None:
+def main(faults: int = 54, first_seed: int = 0) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
-    steps = 20 + STEPS_PER_FAULT * faults
+    steps = 20 + int(STEPS_PER_FAULT * faults)
     total = Counter[str]()
-    with warm_ranks(), ProcessPoolExecutor(2 * len(TRIALS), multiprocessing.get_context("spawn")) as pool:
+    importlib.import_module("launcher.planning.planner")  # once, for all the trials
+    with warm_ranks(), ProcessPoolExecutor(2 * len(TRIALS), multiprocessing.get_context("fork")) as pool:
         calm = {kind: pool.submit(one_trial, kind, 0, 0, steps) for kind in set(COMPARED_WITH.values())}
         trials = [pool.submit(one_trial, kind, seed, faults, steps) for seed, kind in enumerate(TRIALS, first_seed)]
         for kind, trial in zip(TRIALS, trials, strict=True):
             if error := trial.exception():
-                print(f"{kind.__name__}: did not finish: {error.__cause__}", flush=True)
+                print(f"{kind.__name__}: did not finish: {error.__cause__ or error}", flush=True)
                 continue
             ending = trial.result()
             total.update(ending.faults)
