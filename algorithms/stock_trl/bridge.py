@@ -51,7 +51,7 @@ def common_options(runtime: Runtime) -> dict[str, Any]:
         batch_keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
         deepspeed = zero_config(runtime.actor.policy, settings) | dict.fromkeys(batch_keys, "auto")
     return {name: getattr(recipe.train, name) for name in SAME_NAME} | {
-        "output_dir": str(job.folder / "logs"),  # it writes nothing there, yet needs the folder to exist
+        "output_dir": str(job.folder / ".trl.partial"),
         "seed": recipe.seed,
         "max_steps": job.sizes.max_steps * recipe.algo.num_iterations,
         "warmup_steps": recipe.train.warmup(job.sizes.max_steps) * recipe.algo.num_iterations,
@@ -98,6 +98,7 @@ class Bridge(TrainerCallback):
         trainer.remove_callback(PrinterCallback)
         try:
             trainer.train(resume_from_checkpoint=self.checkpoint and str(self.checkpoint / TRL_FOLDER))
+            self.runtime.ranks.barrier()  # each rank lists TRL's output folder last of all, so none removes it earlier
         except _NoStepsLeft:
             pass
         except Exception as error:

@@ -183,8 +183,9 @@ def test_ranks_whose_launch_is_killed_save_and_stop(project):
 
 
 def test_one_failing_point_does_not_stop_a_local_sweep(project):
-    project.script("raise", step=0)
-    result = project.launch("-m", "seed=1,2", "name=pair", "train.max_steps=1", code=1)
+    words = ["-m", "seed=1,2", "name=pair", "train.max_steps=1"]
+    project.script("raise", step=0, run_id=project.ids(*words)[0])
+    result = project.launch(*words, code=1)
     statuses = launch("status", "pair", "--json").json
     assert [(s["swept"], s["state"]) for s in statuses] == [({"seed": "1"}, "failed"), ({"seed": "2"}, "completed")]
     assert "the scripted grader error" in statuses[0]["detail"] and "1 failed, 1 completed" in result.out
@@ -290,6 +291,7 @@ def test_stock_trl_runs_from_the_same_config_and_resumes(project, uninterrupted,
     assert theirs[0]["eval_reward"] == ours[0]["eval_reward"]
     assert {key for key in ours[3] if key != "kl" and not key.startswith("time/")} <= theirs[3].keys()
     assert len(rows(project.run / "completions.jsonl")) == 72 and (project.run / "final" / "tokenizer.json").exists()
+    assert "Saved checkpoint-6" in launch("logs", project.run.name).out
 
 
 def test_bfloat16_on_a_cpu_goes_through_zero_for_its_master_weights(project):
