@@ -13,14 +13,13 @@ from rewards.errors import InputError
 
 def main(args: Namespace) -> int:
     store, names, _ = split_words(args, overrides_allowed=True)
-    deletions = [name for name in names if name.startswith("~")]
-    run = one_run(store, [name for name in names if name not in deletions])
+    run = one_run(store, names)
     if not args.checkpoint:
         steps = ", ".join(str(step_of(one)) for one in checkpoints_in(run.folder)) or "none yet"
         raise InputError(f"Say where to branch, with --checkpoint N. Run {run.id} has: {steps}.")
     if args.json and not args.plan:
         raise InputError("--json goes with --plan.")
-    overrides = [word for word in args.words if word not in names] + deletions
+    overrides = [word for word in args.words if word not in names]
     planned = plan_order(
         Order(overrides, args.multirun, args.config_dir, args.points, str(run.folder), args.checkpoint)
     )

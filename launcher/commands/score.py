@@ -36,7 +36,6 @@ BATCH = 256
 
 def main(args: Namespace) -> int:
     store, names, _ = split_words(args, overrides_allowed=True)
-    names = [name for name in names if not name.startswith("~")]
     overrides = [word for word in args.words if word not in names]
     if names:
         return _score_a_run(followed(one_run(store, names)), overrides, args)

@@ -13,7 +13,7 @@ from rewards.errors import InputError
 def split_words(args: Namespace, *, overrides_allowed: bool = False) -> tuple[Store, list[str], list[str]]:
     """Split a command's words into the store that `runs_dir=` selects, the run names and the other overrides.
 
-    Without `overrides_allowed`, any other `key=value` word counts as a name.
+    Without `overrides_allowed`, any other `key=value` or `~key` word counts as a name.
     """
     runs_dir = RunConfig.runs_dir
     names = []
@@ -22,7 +22,7 @@ def split_words(args: Namespace, *, overrides_allowed: bool = False) -> tuple[St
         key, equals, value = word.partition("=")
         if key == "runs_dir":
             runs_dir = value.strip("'\"")
-        elif equals and overrides_allowed and "/" not in key:
+        elif (equals or key.startswith("~")) and overrides_allowed and "/" not in key:
             overrides.append(word)
         else:
             names.append(word)

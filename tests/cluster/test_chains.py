@@ -28,6 +28,21 @@ def test_sft_and_then_the_game_on_gpt2_and_xsum(project, slurm, shared_data):
     assert first["prompt"].endswith("\nTL;DR:") and first["metrics"]["reconstruction"]
 
 
+def test_a_child_of_a_packed_run_starts_although_the_packs_job_is_cancelled_later(project, slurm):
+    words = ["-m", "seed=1,2", "hardware=slurm", "hardware.runs_per_job=2", "train.max_steps=2"]
+    parent, other = project.ids(*words)
+    project.script("pause until signalled", step=1, run_id=other)
+    project.launch(*words, "+hardware.sbatch.hold=true")
+    assert "after run" in launch("eval", parent, "name=child", "~hardware.sbatch.hold").out
+    slurm("scontrol", "release", status_of(parent)["job_id"])
+    project.wait_until_paused()
+    eventually(lambda: status_of(parent)["state"] == "completed")
+    launch("cancel", other)
+    assert (
+        eventually(lambda: (state := status_of("child")["state"]) not in ("queued", "running") and state) == "completed"
+    )
+
+
 def test_a_child_outlasts_its_parents_requeue_and_is_reported_when_that_fails(project, slurm):
     project.script("pause until signalled", step=1)
     project.script("crash", step=3)
