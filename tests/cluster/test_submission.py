@@ -31,6 +31,11 @@ def test_two_nodes_train_smollm2_on_real_bird_questions(project, slurm, shared_d
     )
 
 
+def test_a_waiting_job_says_when_it_should_start(project, slurm):
+    project.launch("hardware=slurm", "+hardware.sbatch.begin=now+1hour")
+    assert re.match(r"should start at .*\d:\d\d; BeginTime", project.status()["detail"])
+
+
 def test_a_crash_on_the_second_node_fails_the_job(project, slurm, cold_ranks):
     project.script("crash", step=1, rank=1)
     failed = project.launch("hardware=slurm", "hardware.nodes=2", "--wait", code=1)

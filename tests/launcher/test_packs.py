@@ -128,7 +128,7 @@ def test_a_run_that_hangs_holds_up_no_other_and_is_cancelled_alone(project, unin
 
 @pytest.mark.processes
 def test_a_search_fills_its_slots_although_a_draw_gives_no_new_run(project):
-    project.launch("hardware=local", "train.max_steps=2", "seed=2")
-    words = ["-m", "seed=1,2,3", "search.trials=3", "search.reduction_factor=1", "train.max_steps=2"]
+    project.launch("hardware=local", "train.max_steps=2", "algo.epsilon=0.2")
+    words = ["-m", "algo.epsilon=0.1,0.2,0.3", "search.trials=3", "search.reduction_factor=1", "train.max_steps=2"]
     assert "3 completed" in project.launch(*words, *PACKED[2:]).out
     assert sum(bool(Run(Path(status["dir"])).attempt.ticket) for status in project.statuses()) == 2

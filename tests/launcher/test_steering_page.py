@@ -8,6 +8,7 @@ import shlex
 import pytest
 
 from launcher import api, scheduler
+from launcher.results.headings import heading_of
 from launcher.runs import gpu_use
 from launcher.runs.waiting import why_it_waits
 from tests.support import REPOSITORY, launch, merged, outcome_of
@@ -72,3 +73,19 @@ def test_the_use_of_all_nodes_gpus_is_read_from_nvidia_smi(tmp_path, monkeypatch
         with pytest.raises(TypeError):
             gpu_use.keep_noting_gpu_use(tmp_path, rank)
     assert str(gpu_use.gpu_use_in(tmp_path)) == "4 GPU(s): 80% busy, up to 60 of 80 GB"
+
+
+@pytest.mark.parametrize(
+    ("metric", "heading"),
+    [("eval_reward", "Held-out reward"), ("eval_gsm/pass@4", "gsm pass@4"), ("rewards/format/mean", "Format reward")],
+)
+def test_a_table_names_a_metric_in_words(metric, heading):
+    assert heading_of(metric) == heading
+
+
+def test_the_plan_shows_a_row_of_each_part_of_a_mixture(project):
+    [file] = [word.partition("=")[2] for word in project.inputs if word.startswith("dataset.path=")]
+    (project.folder / "more.csv").write_text("prompt\n" + "".join(f"k {letter}\n" for letter in "abcdef"))
+    parts = [f"+dataset.mixture.one.path={file}", "+dataset.mixture.two.path=more.csv", "dataset.path=null"]
+    [found] = project.launch("plan", "--json", *parts).json
+    assert {example["part"] for example in found["examples"]} == {"one", "two"}
