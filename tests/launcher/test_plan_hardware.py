@@ -276,7 +276,5 @@ def test_the_gpus_are_those_of_the_partition_that_is_asked_for(named, monkeypatc
 
 
 def test_a_hybrid_on_gpus_is_refused_with_the_command_that_installs_its_kernels(project):
-    blockers = plan("model=qwen3_5_4b", "dataset=arithmetic", "hardware=h100x8", "rollout.max_completion_length=4096")[
-        "blockers"
-    ]
-    assert any('pip install --no-build-isolation ".[hybrid]"' in blocker for blocker in blockers)
+    found = plan("model=qwen3_5_4b", "dataset=arithmetic", "hardware=h100x8", "rollout.max_completion_length=4096")
+    assert any('pip install --no-build-isolation ".[hybrid]"' in blocker for blocker in found["blockers"])
