@@ -1,5 +1,7 @@
 """The command line. It imports only the command that was asked for, so the light ones answer at once."""
 
+import atexit
+import contextlib
 import errno
 import importlib
 import io
@@ -38,8 +40,20 @@ def run_command(argv: list[str]) -> int:
     return code
 
 
+def _skip_the_teardown(exit_codes: list[int]) -> None:
+    """End the process with the command's exit code, if it has one. Python takes two seconds to free torch's objects."""
+    for code in exit_codes:
+        with contextlib.suppress(OSError):  # Python's own exit reports it
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(code)
+
+
 def main(argv: list[str] | None = None) -> NoReturn:
     """The `launch` program: run a command, and turn each expected error into a message and an exit code."""
+    exit_codes: list[int] = []
+    if argv is None:
+        atexit.register(_skip_the_teardown, exit_codes)  # first, so that it runs after all other exit handlers
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a login node's locale may be plain ASCII
         sys.stdout.reconfigure(encoding="utf-8")
@@ -69,6 +83,7 @@ def main(argv: list[str] | None = None) -> NoReturn:
         hint = room if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path."
         warn(f"error: {error}. {hint}")
         code = 2
+    exit_codes.append(code)
     sys.exit(code)
 
 

@@ -1,5 +1,6 @@
 """Import the large libraries quickly."""
 
+import atexit
 import contextlib
 import gc
 import sys
@@ -20,6 +21,7 @@ def importing_libraries() -> Iterator[None]:
     finally:
         if len(sys.modules) > modules:
             gc.freeze()
+            atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
         gc.enable()
 
 

@@ -199,11 +199,17 @@ def test_time_limits(text, minutes):
     assert parse_minutes(text) == minutes
 
 
+def test_a_script_that_has_imported_the_libraries_exits_without_a_report_of_leaks():
+    pytest.importorskip("triton", reason="Triton is only built for Linux")
+    program = "from algorithms.system.importing import importing_libraries\nwith importing_libraries(): import triton"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stderr == ""
+
+
 @pytest.mark.parametrize("words", [["--help"], ["--cfg", "job"], ["status"], ["trian.max_steps=1"], ["model=qwen7"]])
 def test_help_status_and_typos_import_no_torch(tmp_path, words):
     program = (
         "import atexit, json, sys; from launcher.cli import main; "
-        "atexit.register(lambda: print(json.dumps(list(sys.modules)))); main()"
+        "atexit.register(lambda: print(json.dumps(list(sys.modules)))); main(sys.argv[1:])"
     )
     done = subprocess.run([sys.executable, "-c", program, *words], cwd=tmp_path, capture_output=True, text=True)
     modules = set(json.loads(done.stdout.splitlines()[-1]))
