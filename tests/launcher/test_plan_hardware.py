@@ -278,3 +278,10 @@ def test_the_gpus_are_those_of_the_partition_that_is_asked_for(named, monkeypatc
 def test_a_hybrid_on_gpus_is_refused_with_the_command_that_installs_its_kernels(project):
     found = plan("model=qwen3_5_4b", "dataset=arithmetic", "hardware=h100x8", "rollout.max_completion_length=4096")
     assert any('pip install --no-build-isolation ".[hybrid]"' in blocker for blocker in found["blockers"])
+
+
+@pytest.mark.parametrize(("rank", "rehearsed_gb"), [(16, 69.7), (0, 89.9)])
+def test_the_estimate_counts_the_norms_of_a_hybrid(project, rank, rehearsed_gb):
+    sizes = ["train.micro_batch_tokens=9300", "train.gradient_checkpointing=false", "rollout.batch_size=8"]
+    found = plan("model=qwen3_5_4b", "hardware=h100x8", "hardware.gpu_memory_gb=200", f"model.lora.r={rank}", *sizes)
+    assert rehearsed_gb < found["memory"]["total_gb"] < 1.06 * rehearsed_gb

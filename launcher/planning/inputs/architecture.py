@@ -56,6 +56,8 @@ class Architecture:
     key_width: int  # the number of key-value heads times their size
     mlp_width: int  # the MLP's inner width for one token, summed over the active experts
     mlp_tensors: int  # how many tensors of `mlp_width` a layer keeps for the backward pass
+    normed_width: int  # the values of one token that a layer's norms read, those of queries and keys included
+    scales_in_float32: bool  # whether its norms apply their weights before they round, as Gemma's and Qwen3.5's do
     active_experts: int  # how many experts each token is sent to
     experts: int  # how many experts a layer has
     expert_layers: tuple[int, ...]
@@ -147,6 +149,10 @@ def inspect_model(model: ModelConfig, folder: Path | None, key: str = "model.pat
     quantizable = sum(layer.weight.numel() for layer in layers.values())
     for_text = sum(layer.weight.numel() for layer in layers.values() if layer not in of_the_tower)
     stacked = sum(weight.numel() // layer.count for layer in routed.values() for weight in layer.stack.parameters())
+    parts = [part for layer in decoder_layers(network)[-1:] for part in layer.children()]
+    normed_width = text.hidden_size * (sum(type(part).__name__.endswith("Norm") for part in parts) or 2)
+    if any(name.endswith(".q_norm") for name, module in network.named_modules() if module not in of_the_tower):
+        normed_width += (heads + key_heads) * head_size
     return Architecture(
         config=config,
         parameters=parameters,
@@ -165,6 +171,8 @@ def inspect_model(model: ModelConfig, folder: Path | None, key: str = "model.pat
         key_width=key_heads * head_size,
         mlp_width=(mlp or 4 * text.hidden_size) * max(experts, 1) + (first("shared_expert_intermediate_size") or 0),
         mlp_tensors=7 if first("activation_function", "hidden_act") == "gelu_new" else 4,  # GPT-2 spells its GELU out
+        normed_width=normed_width,
+        scales_in_float32=bool(recurrent) or text.model_type.startswith("gemma"),
         active_experts=experts,
         experts=max((layer.count for layer in routed.values()), default=0),
         expert_layers=tuple(routed),

@@ -22,7 +22,7 @@ from launcher.planning.slurm.placement import GB, Placement
 Items = dict[str, float]  # bytes, by the name of what holds them
 
 TILE_COPIES = 9  # copies of a tile of logits that the Jensen-Shannon divergence holds
-RECURRENT_COPIES = 4
+RECURRENT_COPIES = 3.5  # of its queries, keys and values, that a recurrent layer keeps; fitted to rehearsals
 VLLM_BLOCK = {True: 16, False: 128}  # tokens in a block of vLLM's cache, by whether it runs on a GPU
 ASSUMED_BYTES = {True: 22 * GB, False: 8 * GB}  # a rank's device memory if it is unknown, by whether it is a GPU
 
@@ -381,11 +381,13 @@ class Footprint:
             passing = tokens * width * (4 * model.mlp_width + 2 * model.hidden)
         else:  # a transformers layer keeps its norms' float32 inputs, and the inputs and outputs of its matmuls
             vectors = (4 + 2 * model.active_experts) * model.hidden + attention + model.mlp_tensors * model.mlp_width
-            layer = tokens * (8 * model.hidden + width * vectors) * (2 if config.model.lora.use_dora else 1)
+            layer = tokens * (4 * model.normed_width + width * vectors) * (2 if config.model.lora.use_dora else 1)
             passing = layer // 2
+            if model.scales_in_float32 and not config.model.lora.r:  # for the gradients of the norms' own weights
+                layer += tokens * 4 * model.normed_width
         if model.recurrent_layers:  # such a layer keeps several copies of its inputs, and a matrix for each chunk
-            layer += tokens * width * RECURRENT_COPIES * model.recurrent_width
-            passing += tokens * width * 2 * model.recurrent_values // 64
+            layer += int(tokens * width * RECURRENT_COPIES * model.recurrent_width)
+            passing = max(passing, tokens * width * 2 * model.recurrent_values // 64)
         return layer + copied * 2 * model.key_width * width, max(passing, in_attention)
 
     def _frozen_scorers(self, tokens: int, of_the_policy: float) -> float:
