@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from launcher.runs.pack_folder import PackFolder
+from launcher.runs.run import Run
 from tests.support import eventually, history, launch, rows
 
 
@@ -36,7 +38,9 @@ def test_a_child_of_a_packed_run_starts_although_the_packs_job_is_cancelled_late
     assert "after run" in launch("eval", parent, "name=child", "~hardware.sbatch.hold").out
     slurm("scontrol", "release", status_of(parent)["job_id"])
     project.wait_until_paused()
-    eventually(lambda: status_of(parent)["state"] == "completed")
+    pack = PackFolder.of(Run(Path("runs", other)))
+    eventually(lambda: len(pack.tickets()) == 1)  # only the cancelling of its last run cancels a pack's job
+    assert status_of(parent)["state"] == "completed"
     launch("cancel", other)
     assert (
         eventually(lambda: (state := status_of("child")["state"]) not in ("queued", "running") and state) == "completed"
