@@ -55,9 +55,9 @@ class CallThread:
     def abandon(self) -> None:
         """Give the thread up, and interrupt its running call at the next line of Python, which ends a busy loop."""
         self._is_abandoned = True
-        self.end()
-        if self._thread.is_alive():
+        if self._thread.is_alive():  # before it may end, since a new thread could then take over its ident
             raise_in_thread(self._thread.ident or 0, TookTooLong())
+        self.end()
         if self._awaiting:
             self._awaiting.cancel()
 
