@@ -1,5 +1,6 @@
-# What a setting meant if a config.yaml of run folder format 1 lacks it. migrations.py reads this, and it never changes.
-# `settings` holds those of every run, and `algo` the further ones of each algorithm's schema.
+# What a setting meant if a config.yaml of run folder format 1 lacks it. migrations.py reads this, and its values never change.
+# `settings` holds those of every run, `algo` the further ones of each algorithm's schema, and `entries` those of each
+# entry that a user names, such as a reward component.
 settings:
   seed: 42
   model:
@@ -235,3 +236,13 @@ algo:
     early_stopping: false, target_kl: 1.0}
   summary_game: {gamma: 0.95, epsilon: 0.2, clamp_ref: true, clamp_update: false, no_is_correction: false, group_relative_norm: true,
     a2g_norm: true, rl_w: 1.0, ent_coef: 0.0001, lm_w: 0.0, freeze_role2: true, accuracy_w2: 0.01, len_pen2: 1.0, ref_model2: null}
+entries:
+  reward:
+    components: {_target_: '', weight: 1.0, args: {}, datasets: []}
+  dataset:
+    mixture: {weight: null, rewards: [], kind: null, subset: null, revision: null, split: null, limit: null, db_root: null,
+      eval_path: null, system_prompt: null, prompt_template: null, columns: {}}
+  eval:
+    sets: {path: null, split: test, subset: null, revision: null, kind: null, columns: {}, db_root: null, system_prompt: null,
+      prompt_template: null, rewards: [], metrics: null, limit: null, temperature: null, top_k: null, top_p: null,
+      num_samples: null, max_completion_length: null, group_by: null}

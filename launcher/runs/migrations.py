@@ -106,9 +106,7 @@ def config(values: Values, run: "Run") -> Values:
     _fill_in(values, ADDED_SETTINGS)
     _fill_in(values["algo"], ADDED_TO_ALGOS.get(run.record.algo_schema, {}))
     if is_format_1:
-        defaults = _format_1_settings()
-        _fill_in(values, defaults["settings"])
-        _fill_in(values["algo"], defaults["algo"].get(run.record.algo_schema, {}))
+        _fill_in_format_1(values, run.record.algo_schema)
         _keep_the_behaviour_of_format_1(values, run)
         _send_no_key_unasked(values, run)
         values["derived"] = _derive_as_format_1_did(values, run)
@@ -198,6 +196,17 @@ def _fill_in(values: Values, defaults: Values) -> None:
             values[name] = copy.deepcopy(default)
         elif isinstance(default, dict):
             _fill_in(values[name], default)
+
+
+def _fill_in_format_1(values: Values, algo_schema: str) -> None:
+    """Add the settings that a config from early in format 1 lacks, with the values that their absence meant."""
+    defaults = _format_1_settings()
+    _fill_in(values, defaults["settings"])
+    _fill_in(values["algo"], defaults["algo"].get(algo_schema, {}))
+    for section, groups in defaults["entries"].items():
+        for group, entry_defaults in groups.items():
+            for entry in values[section][group].values():
+                _fill_in(entry, entry_defaults)
 
 
 @functools.cache

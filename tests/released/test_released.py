@@ -13,8 +13,11 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from algorithms.config.dataset import Part
+from algorithms.config.eval_sets import EvalSet
 from launcher.runs import locks
 from launcher.runs.run import Run
+from rewards.config import Component
 from tests.released.commands import CHANGED_DEFAULTS, FIRST, RELEASES, SECOND, words
 from tests.support import column, history, launch, plan, rows, weights
 
@@ -107,6 +110,20 @@ def test_migrations_keep_every_stored_value(unpack, release):
             key: value for key, value in stored.items() if value != "auto"
         }
         assert migrated["model.dtype"] != "auto"
+
+
+def test_named_entries_from_before_their_later_settings_get_what_their_absence_meant(unpack):
+    unpack(FIRST)
+    run = folder_of("grpo-lora", "finished")
+    values = yaml.safe_load((run / "config.yaml").read_text())
+    values["reward"]["components"] = {"math": {"_target_": "rewards.maths.reward.Accuracy", "weight": 2.0}}
+    values["dataset"]["mixture"] = {"sums": {"path": "sums.csv"}}
+    values["eval"]["sets"] = {"hard": {"path": "hard.csv"}}
+    (run / "config.yaml").write_text(yaml.safe_dump(values))
+    config = Run(run).config()
+    assert config.reward.components == {"math": Component("rewards.maths.reward.Accuracy", 2.0, {}, [])}
+    assert config.dataset.mixture == {"sums": Part(path="sums.csv")}
+    assert config.eval.sets == {"hard": EvalSet(path="hard.csv")}
 
 
 @pytest.mark.parametrize(("release", "name"), RUNS)
