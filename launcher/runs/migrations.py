@@ -1,7 +1,7 @@
 """Migrate records, configs and checkpoints of earlier formats to the current one. No other module knows old formats.
 
-Everything here works in memory. A run's files are rewritten only when a new attempt starts, so that a job of an earlier
-version, which may be queued or running, can still read them.
+All but `add_statistics` work in memory. A run's files are rewritten only when a new attempt starts, so that a job of an
+earlier version, which may be queued or running, can still read them.
 """
 
 import contextlib
@@ -10,15 +10,17 @@ import datetime
 import functools
 import json
 import math
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from algorithms.data.stored import STATISTICS, digest_of_stored
+from algorithms.data.stored import STATISTICS, DatasetStatistics, digest_of_stored
 from launcher.runs import digests, inputs, snapshot
-from rewards.atomic_files import read_json
+from rewards.atomic_files import read_json, write_json
 from rewards.errors import InputError
 
 if TYPE_CHECKING:
@@ -124,6 +126,29 @@ def config(values: Values, run: "Run") -> Values:
 def zero_stage(manifest: Values) -> int:
     """The ZeRO stage under which the checkpoint with this manifest was saved, or 0 without DeepSpeed."""
     return int(manifest["zero_stage"] if "zero_stage" in manifest else 2 * manifest["zero"])
+
+
+def add_statistics(examples: Path) -> None:
+    """Count and write the statistics of a file of examples from early in format 1, which kept none.
+
+    There were no mixtures or images then. The new file changes nothing that a job of that version reads.
+    """
+    file = examples.with_name(STATISTICS)
+    if file.exists() or not examples.exists():
+        return
+    lengths: Counter[int] = Counter()
+    training_rows = 0
+    highest_token = 0
+    with examples.open("rb") as lines:
+        for fields in map(json.loads, lines):
+            if "split" in fields:  # and not a passage of a corpus
+                lengths[len(fields["prompt_ids"])] += 1
+                training_rows += fields["split"] == "train"
+                highest_token = max([highest_token, *fields["prompt_ids"]])
+    pairs = [list(pair) for pair in sorted(lengths.items())]
+    statistics = DatasetStatistics(pairs, highest_token, {"": training_rows}, digest=examples.parent.name)
+    with contextlib.suppress(OSError):  # whoever needs the examples reports what they lack
+        write_json(file, asdict(statistics))
 
 
 def name_databases(record: "Record", shared: Path) -> None:

@@ -15,9 +15,11 @@ from transformers import AutoModelForCausalLM
 
 from algorithms.config.dataset import Part
 from algorithms.config.eval_sets import EvalSet
+from algorithms.data.stored import STATISTICS, Splits
 from launcher.runs import locks
 from launcher.runs.run import Run
 from rewards.config import Component
+from rewards.errors import InputError
 from tests.released.commands import CHANGED_DEFAULTS, FIRST, RELEASES, SECOND, words
 from tests.support import column, history, launch, plan, rows, weights
 
@@ -124,6 +126,19 @@ def test_named_entries_from_before_their_later_settings_get_what_their_absence_m
     assert config.reward.components == {"math": Component("rewards.maths.reward.Accuracy", 2.0, {}, [])}
     assert config.dataset.mixture == {"sums": Part(path="sums.csv")}
     assert config.eval.sets == {"hard": EvalSet(path="hard.csv")}
+
+
+def test_examples_from_before_their_statistics_are_counted(unpack):
+    unpack(FIRST)
+    run = Run(folder_of("grpo-lora", "finished"))
+    examples = run.shared / run.record.examples
+    stored = Splits.read(examples).statistics
+    examples.with_name(STATISTICS).unlink()
+    with pytest.raises(InputError, match=r"census\.json is missing"):
+        Splits.read(examples)
+    scored = launch("score", run.folder)
+    assert scored.code == 0, scored.err
+    assert Splits.read(examples).statistics == stored
 
 
 @pytest.mark.parametrize(("release", "name"), RUNS)
