@@ -109,6 +109,7 @@ def config(values: Values, run: "Run") -> Values:
     _fill_in(values["algo"], ADDED_TO_ALGOS.get(run.record.algo_schema, {}))
     if is_format_1:
         _fill_in_format_1(values, run.record.algo_schema)
+        _take_sections_out_of_args(values["reward"])
         _keep_the_behaviour_of_format_1(values, run)
         _send_no_key_unasked(values, run)
         values["derived"] = _derive_as_format_1_did(values, run)
@@ -238,6 +239,14 @@ def _fill_in_format_1(values: Values, algo_schema: str) -> None:
 def _format_1_settings() -> Values:
     found: Values = yaml.safe_load(Path(__file__).with_name("format_1_settings.yaml").read_bytes())
     return found
+
+
+def _take_sections_out_of_args(reward: Values) -> None:
+    """Move a built-in reward's settings, which early in format 1 were copied into its `args`, back to their section."""
+    for component in reward["components"].values():
+        for section in ("sql", "math", "reconstruction"):
+            if component["_target_"].startswith("rewards.") and isinstance(component["args"].get(section), dict):
+                reward[section] |= component["args"].pop(section)
 
 
 def _keep_the_behaviour_of_format_1(values: Values, run: "Run") -> None:

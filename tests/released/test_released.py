@@ -118,12 +118,14 @@ def test_named_entries_from_before_their_later_settings_get_what_their_absence_m
     unpack(FIRST)
     run = folder_of("grpo-lora", "finished")
     values = yaml.safe_load((run / "config.yaml").read_text())
-    values["reward"]["components"] = {"math": {"_target_": "rewards.maths.reward.Accuracy", "weight": 2.0}}
+    component = {"_target_": "rewards.maths.reward.Accuracy", "weight": 2.0, "args": {"math": {"workers": 7}}}
+    values["reward"]["components"] = {"math": component}
     values["dataset"]["mixture"] = {"sums": {"path": "sums.csv"}}
     values["eval"]["sets"] = {"hard": {"path": "hard.csv"}}
     (run / "config.yaml").write_text(yaml.safe_dump(values))
     config = Run(run).config()
     assert config.reward.components == {"math": Component("rewards.maths.reward.Accuracy", 2.0, {}, [])}
+    assert config.reward.math.workers == 7
     assert config.dataset.mixture == {"sums": Part(path="sums.csv")}
     assert config.eval.sets == {"hard": EvalSet(path="hard.csv")}
 
