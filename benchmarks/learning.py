@@ -52,7 +52,8 @@ CASES["cache-small"] = (
 )
 CASES["cache-granite"] = (  # this needs the Hub, or dataset.path=FILE
     f"{CACHE} model=granite_moe dataset=gsm8k dataset.prompt_template={{problem}} dataset.limit=200 seed=1 "
-    "dataset.eval_size=16 algo.num_generations=4 rollout.max_completion_length=32 train.max_steps=20",
+    "dataset.eval_size=16 algo.num_generations=4 rollout.max_completion_length=32 train.max_steps=20 "
+    "train.learning_rate=1e-4",
     CACHE_METRICS.format(" ".join(f"eval_cache_hit_rate_size{size}" for size in (8, 12, 16))),
 )
 
