@@ -152,7 +152,7 @@ class Splits:
         """Index a file of prepared examples by split, and load its corpora and statistics."""
         counts = read_json(file.with_name(STATISTICS))
         if counts is None:
-            raise InputError(f"{file.with_name(STATISTICS)} is missing. Restore it, or launch the run with --fresh.")
+            raise InputError(f"{file.with_name(STATISTICS)} is missing. Restore it, or launch into another runs_dir.")
         statistics = DatasetStatistics(**counts | {"images": ImageStatistics(**counts.get("images", {}))})
         splits = cls(Stored(file, array("q")), Stored(file, array("q")), statistics)
         offset = 0
