@@ -32,8 +32,7 @@ def followed(run: Run) -> Run:
     change_paths(config, of_config, for_targets(of_config))
     for name in (role.removeprefix("algo.") for role in record.helpers if role.startswith("algo.")):
         setattr(config.algo, name, of_config(getattr(config.algo, name)))  # a frozen model of a user's algorithm
-    if not record.inputs:  # it is of format 1
-        migrations.add_statistics(run.shared / record.examples)
+    migrations.add_statistics(record, run.shared)
     migrations.name_databases(record, run.shared)
     databases = [path for path, kinds in record.checksums.items() if DATABASE in kinds]
     found.moved_databases = run.moved_databases | {path: new for path in databases if (new := move(path)) != path}

@@ -129,13 +129,15 @@ def zero_stage(manifest: Values) -> int:
     return int(manifest["zero_stage"] if "zero_stage" in manifest else 2 * manifest["zero"])
 
 
-def add_statistics(examples: Path) -> None:
-    """Count and write the statistics of a file of examples from early in format 1, which kept none.
+def add_statistics(record: "Record", shared: Path) -> None:
+    """Count and write the statistics of a run's examples, if the run is from early in format 1, which kept none.
 
-    There were no mixtures or images then. The new file changes nothing that a job of that version reads.
+    `shared` is runs_dir/.shared, which holds the examples. There were no mixtures or images then, and the new file
+    changes nothing that a job of that version reads.
     """
+    examples = shared / record.examples
     file = examples.with_name(STATISTICS)
-    if file.exists() or not examples.exists():
+    if record.inputs or file.exists() or not examples.exists():
         return
     lengths: Counter[int] = Counter()
     training_rows = 0
