@@ -14,7 +14,8 @@ pytestmark = pytest.mark.processes
 
 def call(*command, **options):
     done = subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
-    assert done.returncode == 0 and "leaked" not in done.stderr, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "leaked" not in done.stderr
     return done.stdout
 
 
